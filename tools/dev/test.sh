@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Usage: ./dev test [CTEST ARGS]
+# Installs the tools, builds, and runs every suite (or, with -R NAME, some).
+# shellcheck source=tools/dev/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/lib/common.sh"
+
+use_all_environments
+if in_ci; then require_all=ON; else require_all=OFF; fi
+configure dev -DMUON_REQUIRE_ALL="$require_all"
+build dev
+
+status=0
+ctest --test-dir "$(build_folder dev)" --output-on-failure --no-tests=error \
+  --parallel "$(job_count)" "$@" || status=$?
+report_skipped
+exit "$status"
