@@ -1,0 +1,73 @@
+#!/usr/bin/env bash
+# Usage: ./dev lint [PATH...]
+# Runs every linter on the project, or on the files and folders named.
+# shellcheck source=tools/dev/lib/common.sh
+source "$(dirname "${BASH_SOURCE[0]}")/lib/common.sh"
+# shellcheck source=tools/dev/lib/sources.sh
+source "$ROOT/tools/dev/lib/sources.sh"
+
+FAILED=()
+
+# check NAME COMMAND...: every linter runs, whatever the ones before it found.
+check() {
+  local name="$1" start=$SECONDS
+  shift
+  if "$@"; then
+    say "$name: clean ($((SECONDS - start)) s)"
+  else
+    FAILED+=("$name")
+  fi
+}
+
+require() {
+  has "$1" && return 0
+  skip "$1" "it is not installed"
+  return 1
+}
+
+lint_shell() {
+  if require shellcheck; then check shellcheck shellcheck --external-sources "${SHELL_FILES[@]}"; fi
+}
+
+lint_python() {
+  local file sources=()
+  if require ruff; then
+    check "ruff format" ruff format --quiet --diff "${PYTHON_FILES[@]}"
+    check "ruff check" ruff check --quiet "${PYTHON_FILES[@]}"
+  fi
+  for file in "${PYTHON_FILES[@]}"; do
+    [[ "/$file" == */tests/* ]] || sources+=("$file")
+  done
+  if ((${#sources[@]})) && require mypy; then check mypy mypy --no-error-summary "${sources[@]}"; fi
+}
+
+lint_rust() {
+  if require rustfmt; then check rustfmt rustfmt --edition 2021 --check "${RUST_FILES[@]}"; fi
+  if require cargo-clippy; then
+    check clippy cargo clippy --quiet --manifest-path bindings/rust/Cargo.toml --workspace \
+      --all-targets --jobs "$(job_count)" -- --deny warnings
+  fi
+}
+
+lint_c() {
+  local format tidy
+  format="$(clang_tool clang-format)"
+  tidy="$(clang_tool clang-tidy)"
+  if require "$format"; then check clang-format "$format" --dry-run --Werror "${C_FILES[@]}"; fi
+  if require "$tidy" && require python3; then
+    configure dev
+    check clang-tidy python3 tools/dev/tidy.py --clang-tidy "$tidy" --jobs "$(job_count)" \
+      --build "$(build_folder dev)" "${C_FILES[@]}"
+  fi
+}
+
+collect_sources "$@"
+use_all_environments
+
+if ((${#SHELL_FILES[@]})); then lint_shell; fi
+if ((${#PYTHON_FILES[@]})); then lint_python; fi
+if ((${#RUST_FILES[@]})); then lint_rust; fi
+if ((${#C_FILES[@]})); then lint_c; fi
+
+report_skipped
+((${#FAILED[@]} == 0)) || die "failed: ${FAILED[*]} (./dev format mends the format)"

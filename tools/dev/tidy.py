@@ -1,0 +1,115 @@
+"""Runs clang-tidy on C and C++ files in parallel, with the flags that the build gives them.
+
+A file that the build compiles several times is checked once, and a header is checked with the
+files that include it.
+"""
+
+import argparse
+import json
+import re
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+
+SOURCE_SUFFIXES = {".c", ".cc", ".cpp"}
+FLAGS_WITH_VALUE = {"-isystem", "-include", "-x"}
+# What decides the meaning of the code. Other flags may be ones that only GCC knows.
+MEANINGFUL_FLAG = re.compile(r"-(D|U|I|std=|m|pthread)")
+INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A source file and how to parse it."""
+
+    path: Path
+    flags: tuple[str, ...]
+
+
+def meaningful_flags(command: list[str]) -> tuple[str, ...]:
+    flags: list[str] = []
+    for previous, word in pairwise(command):
+        if word in FLAGS_WITH_VALUE or previous in FLAGS_WITH_VALUE or MEANINGFUL_FLAG.match(word):
+            flags.append(word)
+    return tuple(flags)
+
+
+def compiled_units(build: Path) -> dict[Path, Unit]:
+    units: dict[Path, Unit] = {}
+    for entry in json.loads((build / "compile_commands.json").read_text()):
+        path = Path(entry["file"]).resolve()
+        command = shlex.split(entry["command"])
+        if Path(command[0]).name != "nvcc":
+            units.setdefault(path, Unit(path, meaningful_flags(command)))
+    return units
+
+
+def nearest_unit(path: Path, units: dict[Path, Unit]) -> Unit:
+    """Gives a file that this build doesn't compile the flags of its closest relative."""
+    is_c = path.suffix == ".c"
+    relatives = [unit for unit in units.values() if (unit.path.suffix == ".c") == is_c]
+    for folder in path.parents:
+        for unit in relatives:
+            if unit.path.is_relative_to(folder):
+                return Unit(path, unit.flags)
+    return Unit(path, ())
+
+
+def included_headers(paths: list[Path], headers: list[Path]) -> set[Path]:
+    """The headers that the files include, directly or through one another."""
+    found: set[Path] = set()
+    pending = list(paths)
+    while pending:
+        for name in INCLUDE.findall(pending.pop().read_text()):
+            matches = {h for h in headers if h.as_posix().endswith("/" + name)} - found
+            found |= matches
+            pending += matches
+    return found
+
+
+def select_units(paths: list[Path], compiled: dict[Path, Unit]) -> list[Unit]:
+    sources = [p for p in paths if p.suffix in SOURCE_SUFFIXES or p in compiled]
+    headers = [p for p in paths if p.suffix in {".h", ".hpp"}]
+    device_sources = [p for p in paths if p.suffix in {".cu", ".cuh"}]
+    covered = included_headers(sources + device_sources, headers)
+    units = [compiled.get(path) or nearest_unit(path, compiled) for path in sources]
+    for path in headers:
+        if path not in covered:
+            units.append(Unit(path, (*nearest_unit(path, compiled).flags, "-xc++-header")))
+    # The largest first, so that the run doesn't end with one long file on one core.
+    return sorted(units, key=lambda unit: -unit.path.stat().st_size)
+
+
+def system_target() -> str:
+    """The system compiler's target, through which clang finds the build's standard library."""
+    return subprocess.check_output(["c++", "-dumpmachine"], text=True).strip()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clang-tidy", required=True)
+    parser.add_argument("--build", type=Path, required=True)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("files", type=Path, nargs="+")
+    options = parser.parse_args()
+    common = [f"--target={system_target()}", "--no-default-config", "-w"]
+
+    def is_clean(unit: Unit) -> bool:
+        command = [options.clang_tidy, "--quiet", str(unit.path), "--", *common, *unit.flags]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            print(result.stdout or result.stderr, end="", flush=True)
+        return result.returncode == 0
+
+    units = select_units([path.resolve() for path in options.files], compiled_units(options.build))
+    with ThreadPoolExecutor(options.jobs) as pool:
+        results = list(pool.map(is_clean, units))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
