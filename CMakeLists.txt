@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.22)
+
+include(cmake/Version.cmake)
+project(meshmuon VERSION ${MUON_VERSION} LANGUAGES C CXX
+        DESCRIPTION "The Muon optimizer for sharded models")
+
+option(MUON_BUILD_TESTS "Build the tests" OFF)
+option(MUON_BUILD_EXAMPLES "Build the examples and tools" ${PROJECT_IS_TOP_LEVEL})
+option(MUON_BUILD_PYTHON "Build the Python binding" OFF)
+option(MUON_REQUIRE_ALL "Fail, instead of skipping, when a test's component is missing" OFF)
+option(MUON_WARNINGS_AS_ERRORS "Treat compiler warnings as errors" OFF)
+set(MUON_WITH_MPI AUTO CACHE STRING "Build the MPI plugin: AUTO, ON or OFF")
+set(MUON_WITH_CUDA AUTO CACHE STRING "Build the CUDA and NCCL plugins: AUTO, ON or OFF")
+set(MUON_SANITIZE "" CACHE STRING "Build with a sanitizer: address (with undefined) or thread")
+
+include(GNUInstallDirs)
+include(cmake/Toolchain.cmake)
+include(cmake/Targets.cmake)
+if(MUON_BUILD_TESTS)
+  enable_testing()
+  include(cmake/Testing.cmake)
+endif()
+
+muon_add_subdirectories(kernels)
+add_subdirectory(src)
+if(MUON_BUILD_EXAMPLES)
+  muon_add_subdirectories(examples)
+  muon_add_subdirectories(tools)
+endif()
+if(MUON_BUILD_PYTHON)
+  add_subdirectory(bindings/python)
+endif()
+if(MUON_BUILD_TESTS)
+  add_subdirectory(tests)
+endif()
+
+include(cmake/Install.cmake)

@@ -1,0 +1,24 @@
+# What `cmake --install` lays out: the header, the libraries, the plugins, and the files by which
+# CMake and pkg-config find them.
+include(CMakePackageConfigHelpers)
+
+set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/meshmuon")
+get_property(plugins GLOBAL PROPERTY MUON_PLUGINS)
+
+install(FILES include/muon.h TYPE INCLUDE COMPONENT sdk)
+install(TARGETS muon muon_static EXPORT meshmuon COMPONENT sdk)
+if(plugins)
+  install(TARGETS ${plugins} LIBRARY DESTINATION "${CMAKE_INSTALL_LIBDIR}" COMPONENT sdk)
+endif()
+
+install(EXPORT meshmuon NAMESPACE meshmuon:: FILE meshmuonConfig.cmake
+        DESTINATION "${package_dir}" COMPONENT sdk)
+write_basic_package_version_file(meshmuonConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES "${PROJECT_BINARY_DIR}/meshmuonConfigVersion.cmake"
+        DESTINATION "${package_dir}" COMPONENT sdk)
+
+file(RELATIVE_PATH MUON_PC_TO_PREFIX "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
+     "${CMAKE_INSTALL_PREFIX}")
+configure_file(cmake/meshmuon.pc.in meshmuon.pc @ONLY)
+install(FILES "${PROJECT_BINARY_DIR}/meshmuon.pc"
+        DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT sdk)

@@ -1,0 +1,96 @@
+// Element types and their conversions, for host and device code alike.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __CUDACC__
+#define MUON_HOST_DEVICE __host__ __device__
+#else
+#define MUON_HOST_DEVICE
+#endif
+
+namespace muon {
+
+// The first three have the values of muon_dtype. Only guards and norms use kF64.
+enum class Dtype : uint8_t { kF32 = 1, kBf16 = 2, kF16 = 3, kF64 = 64 };
+
+MUON_HOST_DEVICE constexpr int64_t size_of(Dtype dtype) {
+  if (dtype == Dtype::kF64) return 8;
+  return dtype == Dtype::kF32 ? 4 : 2;
+}
+
+constexpr const char* name_of(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::kF32:
+      return "fp32";
+    case Dtype::kBf16:
+      return "bf16";
+    case Dtype::kF16:
+      return "fp16";
+    default:
+      return "fp64";
+  }
+}
+
+MUON_HOST_DEVICE inline uint32_t bits_of(float value) {
+  uint32_t bits = 0;
+  memcpy(&bits, &value, sizeof bits);
+  return bits;
+}
+
+MUON_HOST_DEVICE inline float float_of(uint32_t bits) {
+  float value = 0;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+MUON_HOST_DEVICE inline float from_bf16(uint16_t bits) { return float_of(uint32_t{bits} << 16U); }
+
+// Rounds to nearest even. A NaN stays one.
+MUON_HOST_DEVICE inline uint16_t to_bf16(float value) {
+  const uint32_t bits = bits_of(value);
+  const bool is_nan = (bits & 0x7FFFFFFFU) > 0x7F800000U;
+  const uint32_t rounded = is_nan ? bits | 0x400000U : bits + 0x7FFFU + ((bits >> 16U) & 1U);
+  return static_cast<uint16_t>(rounded >> 16U);
+}
+
+MUON_HOST_DEVICE inline float from_f16(uint16_t bits) {
+  const uint32_t sign = (bits & 0x8000U) << 16U;
+  const uint32_t magnitude = bits & 0x7FFFU;
+  uint32_t result = (magnitude << 13U) + (magnitude >= 0x7C00U ? 0x70000000U : 0x38000000U);
+  if (magnitude < 0x400U) result = bits_of(static_cast<float>(magnitude) * 0x1p-24F);
+  return float_of(sign | result);
+}
+
+// Rounds to nearest even, and to infinity past the largest value.
+MUON_HOST_DEVICE inline uint16_t to_f16(float value) {
+  const uint32_t sign = (bits_of(value) >> 16U) & 0x8000U;
+  const uint32_t magnitude = bits_of(value) & 0x7FFFFFFFU;
+  uint32_t result = (magnitude - 0x38000000U + 0xFFFU + ((magnitude >> 13U) & 1U)) >> 13U;
+  // The last place of 0.5 is the subnormals' spacing, so the addition does their rounding.
+  if (magnitude < 0x38800000U) result = bits_of(float_of(magnitude) + 0.5F) - bits_of(0.5F);
+  if (magnitude >= 0x47800000U) result = magnitude > 0x7F800000U ? 0x7E00U : 0x7C00U;
+  return static_cast<uint16_t>(sign | result);
+}
+
+MUON_HOST_DEVICE inline float round_to(Dtype dtype, float value) {
+  if (dtype == Dtype::kBf16) return from_bf16(to_bf16(value));
+  return dtype == Dtype::kF16 ? from_f16(to_f16(value)) : value;
+}
+
+MUON_HOST_DEVICE inline float load_element(const void* data, Dtype dtype, int64_t index) {
+  if (dtype == Dtype::kF32) return static_cast<const float*>(data)[index];
+  const uint16_t bits = static_cast<const uint16_t*>(data)[index];
+  return dtype == Dtype::kBf16 ? from_bf16(bits) : from_f16(bits);
+}
+
+MUON_HOST_DEVICE inline void store_element(void* data, Dtype dtype, int64_t index, float value) {
+  if (dtype == Dtype::kF32) {
+    static_cast<float*>(data)[index] = value;
+  } else {
+    static_cast<uint16_t*>(data)[index] = dtype == Dtype::kBf16 ? to_bf16(value) : to_f16(value);
+  }
+}
+
+}  // namespace muon

@@ -1,0 +1,97 @@
+// The instruction set in which src/schedule writes Newton-Schulz, and which each device runs.
+//
+// A program works on one matrix U of the workspace, seen as n x m, and on registers in scratch
+// memory: kWideRegisters of n x m and kSquareRegisters of n x n, the latter always symmetric. Their
+// layout is the device's own. Each instruction computes in fp32 or better and rounds once, to the
+// program's precision, as it writes a register. Its target is never one of its sources, except in
+// kUnitTrace and kRescale, which work in place. Registers hold nothing from one program to the next.
+// The powers of two that keep fp16 in range are already folded into `alpha` and `beta`.
+#pragma once
+
+#include <muon.h>
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/common/dtype.hpp"
+
+namespace muon {
+
+inline constexpr int kWideRegisters = 2;
+inline constexpr int kSquareRegisters = 5;
+inline constexpr int8_t kNoRegister = -1;
+
+// W is a wide register and S a square one. F is the Frobenius norm that kLoad found.
+enum class Opcode : uint8_t {
+  // W[target] = U * load_factor(), multiplied in double precision with denormals kept. F is the root
+  // of the sum of U's squares, taken in double precision and in a fixed order.
+  kLoad,
+  // W[target] = U * load_factor(), with F the root of the double that kSumSquares's place holds.
+  kLoadSummed,
+  // W[target] = alpha U.
+  kLoadPlain,
+  // U = alpha W[a].
+  kStore,
+  // U = alpha <U, W[a]> W[a], the inner product taken in double precision and in a fixed order.
+  kStoreAdaptive,
+  // S[target] = alpha W[a] W[a]^T.
+  kGram,
+  // S[target] = alpha S[a] S[b] + beta S[c], where `c` may be kNoRegister. The factors commute, so
+  // one triangle is computed and mirrored.
+  kProduct,
+  // W[target] = alpha S[a] W[b] + beta W[c], where `c` is `b` or kNoRegister.
+  kApply,
+  // S[target] = alpha S[a] + beta I.
+  kShift,
+  // S[target] *= alpha / trace(S[target]); zero if the trace is not positive.
+  kUnitTrace,
+  // Row i of W[target] *= rescale_factor(measure), where by `mode` the measure is
+  //   MUON_PRECONDITION_AOL:       the sum over j of |S[a](i, j)|
+  //   MUON_PRECONDITION_SCHATTEN:  the Frobenius norm of S[a]
+  //   MUON_PRECONDITION_SPECTRAL:  <S[a], S[b]> / trace(S[b]); zero if the trace is not positive
+  kRescale,
+  // The rest serve the distributed Gram form, whose batches hold one matrix.
+  // The double at the operation's `shared` place = the sum of U's squares.
+  kSumSquares,
+  // The dense n x n fp32 matrix at the operation's `shared` place = S[a].
+  kExport,
+  // S[target] = that matrix.
+  kImport
+};
+
+struct Instruction {
+  Opcode opcode = Opcode::kLoad;
+  int8_t target = kNoRegister;
+  int8_t a = kNoRegister;
+  int8_t b = kNoRegister;
+  int8_t c = kNoRegister;
+  uint8_t norm = MUON_NORM_MAX;
+  uint8_t mode = MUON_PRECONDITION_FROBENIUS;
+  float alpha = 1;
+  float beta = 0;
+  double eps = 0;
+
+  bool operator==(const Instruction&) const = default;
+};
+
+MUON_HOST_DEVICE inline double guarded_norm(const Instruction& instruction, double norm) {
+  return instruction.norm == MUON_NORM_ADD ? norm + instruction.eps : fmax(norm, instruction.eps);
+}
+
+// Zero stays zero, whatever eps is.
+MUON_HOST_DEVICE inline double load_factor(const Instruction& load, double norm) {
+  return norm == 0 ? 0 : load.alpha / guarded_norm(load, norm);
+}
+
+// W[target] holds U / F, and `alpha` times `measure` is that of the Gram matrix of U / F. Undoing F
+// first lets eps act on U's own scale.
+MUON_HOST_DEVICE inline double rescale_factor(const Instruction& rescale, double measure,
+                                              double norm) {
+  const double square = rescale.alpha * measure * norm * norm;
+  const double divisor = rescale.mode == MUON_PRECONDITION_SPECTRAL
+                             ? guarded_norm(rescale, sqrt(square))
+                             : sqrt(fmax(square, rescale.eps));
+  return square > 0 ? norm / divisor : 0;
+}
+
+}  // namespace muon

@@ -1,0 +1,1 @@
+muon_add_part(base error.cpp log.cpp text.cpp)

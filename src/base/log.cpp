@@ -1,0 +1,31 @@
+#include "src/base/log.hpp"
+
+#include <cstdio>
+#include <cstdlib>
+
+namespace muon {
+namespace {
+
+int32_t printed_level() {
+  const std::string setting = environment("MUON_LOG");
+  if (setting.empty() || setting == "0") return 0;
+  if (setting == "warning") return MUON_LOG_WARNING;
+  return setting == "debug" ? MUON_LOG_DEBUG : MUON_LOG_INFO;
+}
+
+}  // namespace
+
+Log::Log(muon_log_fn callback, void* user)
+    : callback_(callback), user_(user), printed_(printed_level()) {}
+
+void Log::emit(int32_t level, const std::string& line) const {
+  if (callback_ != nullptr) callback_(user_, level, line.c_str());
+  if (level <= printed_) static_cast<void>(std::fprintf(stderr, "meshmuon: %s\n", line.c_str()));
+}
+
+std::string environment(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+}  // namespace muon

@@ -1,0 +1,74 @@
+// What planning knows about a kind of device. It is the same on every rank, and on a plan-only mesh.
+#pragma once
+
+#include <muon.h>
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/common/program.hpp"
+#include "src/base/numbers.hpp"
+
+namespace muon {
+
+// Workspace regions and scratch registers start on this many bytes.
+inline constexpr int64_t kAlignment = 256;
+
+struct Profile {
+  Dtype default_precision;
+  double flops;          // Per second, in Newton-Schulz.
+  double bandwidth;      // Bytes per second along an axis that names none.
+  int64_t bucket_bytes;  // What a rank owns of an automatic bucket.
+  int64_t padding;       // A register's sides are rounded up to this.
+  bool widens;           // Registers take four bytes an element at any precision.
+  int64_t lanes_bytes;   // Scratch to spend on working on several matrices at once.
+  int64_t max_lanes;
+};
+
+inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
+                                     .flops = 1e11,
+                                     .bandwidth = 3e9,
+                                     .bucket_bytes = int64_t{8} << 20,
+                                     .padding = 96,
+                                     .widens = true,
+                                     .lanes_bytes = int64_t{16} << 20,
+                                     .max_lanes = 64};
+
+inline constexpr Profile kCudaProfile{.default_precision = Dtype::kF16,
+                                      .flops = 6e14,
+                                      .bandwidth = 1e11,
+                                      .bucket_bytes = int64_t{256} << 20,
+                                      .padding = 16,
+                                      .widens = false,
+                                      .lanes_bytes = int64_t{1} << 30,
+                                      .max_lanes = 4096};
+
+constexpr const Profile& profile_of(muon_device device) {
+  return device == MUON_DEVICE_CUDA ? kCudaProfile : kCpuProfile;
+}
+
+// The scratch of one lane: the registers for one n x m matrix, and room for its sums.
+struct Lane {
+  int64_t wide_bytes;
+  int64_t square_bytes;
+  int64_t sums_bytes;
+
+  [[nodiscard]] constexpr int64_t bytes() const {
+    return kWideRegisters * wide_bytes + kSquareRegisters * square_bytes + sums_bytes;
+  }
+};
+
+constexpr Lane lane_of(const Profile& profile, Dtype precision, int64_t n, int64_t m) {
+  const int64_t element = profile.widens ? 4 : size_of(precision);
+  const int64_t rows = round_up(n, profile.padding);
+  return {.wide_bytes = round_up(rows * round_up(m, profile.padding) * element, kAlignment),
+          .square_bytes = round_up(rows * rows * element, kAlignment),
+          .sums_bytes = round_up((rows + 1024) * int64_t{sizeof(double)}, kAlignment)};
+}
+
+// How many matrices of a batch can be in scratch at once.
+constexpr int64_t lanes_for(const Profile& profile, const Lane& lane, int64_t count) {
+  return std::min({count, profile.max_lanes, std::max<int64_t>(1, profile.lanes_bytes / lane.bytes())});
+}
+
+}  // namespace muon

@@ -1,0 +1,128 @@
+// The operations of a schedule, as plain data: what a device or a transport is asked to do.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "kernels/common/program.hpp"
+#include "kernels/common/route.hpp"
+
+namespace muon {
+
+// The blocks of device memory that operations work in.
+enum class Space : uint8_t {
+  kWorkspace,  // Holds anything, NaN included, until an operation of the same step writes it.
+  kArguments,  // A Binding per slot; or, for a Copy with tensors, a table of TensorRef.
+  kVotes,      // A Vote per slot; or, for a vetoable Copy, one Vote.
+  kLogits,     // A float per attention head.
+  kDecisions,  // A Decision per slot.
+  kOutcomes,   // An Outcome per slot.
+  kCounts,     // An int64_t per slot.
+  kTensors     // Not memory: byte i stands for all the caller's tensors of slot i.
+};
+
+inline constexpr size_t kNumSpaces = 7;
+
+struct Range {
+  Space space = Space::kWorkspace;
+  int64_t offset = 0;
+  int64_t bytes = 0;
+};
+
+// Where each space starts.
+struct Memory {
+  std::array<std::byte*, kNumSpaces> bases{};
+
+  template <typename Element = std::byte>
+  [[nodiscard]] Element* at(Space space, int64_t offset = 0) const {
+    return reinterpret_cast<Element*>(bases[static_cast<size_t>(space)] + offset);
+  }
+
+  bool operator==(const Memory&) const = default;
+};
+
+// For each slot in [begin, end): votes[slot] = cast_vote(binding, the squares of its routes' gradient),
+// and its heads' entries in the logits table = cast_logit(). The sum's order depends on the routes
+// alone. Routes are sorted by slot; a slot may have none, and its gradient may be null.
+struct Scan {
+  int32_t begin = 0;
+  int32_t end = 0;
+  std::vector<Route> routes;
+};
+
+// For the slots in [begin, end): judge() each, combine() them, then decide() each.
+struct Decide {
+  int32_t begin = 0;
+  int32_t end = 0;
+  int32_t num_ranks = 1;
+};
+
+// Per element, if the slot's action is kUpdate: advance_momentum() of effective_grad(), written to
+// the buffer if the route has one. Otherwise the buffer gets zeros, and no tensor is read.
+struct Pack {
+  Dtype wire = Dtype::kF32;
+  std::vector<Route> routes;
+};
+
+// Per element, if the action is kUpdate: delta_of() the buffer's value goes to the update tensor if
+// there is one, and is otherwise added to the weight and its master (see current_weight()).
+struct Unpack {
+  Dtype wire = Dtype::kF32;
+  std::vector<Route> routes;
+};
+
+// As Unpack, with advance_adamw() of effective_grad() in place of the buffer.
+struct AdamW {
+  std::vector<Route> routes;
+};
+
+// target = scale * source, converting types. Tensors whose data is null are passed over. If
+// `vetoable`, nothing happens when the one Vote has refusals.
+struct Copy {
+  Dtype wire = Dtype::kF32;
+  bool vetoable = false;
+  std::vector<CopyRoute> routes;
+};
+
+// Runs a program on each of `count` dense row-major matrices. Offsets are bytes into the workspace.
+struct Orthogonalize {
+  Dtype wire = Dtype::kF32;
+  Dtype precision = Dtype::kF32;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  bool transposed = false;  // The program's U is the transpose of what is stored.
+  int64_t count = 0;
+  int64_t offset = 0;  // A multiple of 16.
+  int64_t stride = 0;  // A multiple of 16.
+  // `lanes` times lane_of(profile, precision, n(), m()).bytes(), for the device to lay out.
+  int64_t scratch = 0;
+  int64_t lanes = 1;
+  int64_t shared = 0;  // See Opcode::kSumSquares.
+  std::vector<Instruction> program;
+
+  [[nodiscard]] int64_t n() const { return transposed ? columns : rows; }
+  [[nodiscard]] int64_t m() const { return transposed ? rows : columns; }
+};
+
+// What a device runs. Routes are never empty blocks, and no two of one operation write one element.
+using Work = std::variant<Scan, Decide, Pack, Unpack, AdamW, Copy, Orthogonalize>;
+
+enum class CollectiveKind : uint8_t {
+  kAllReduce,      // `count` elements.
+  kAllGather,      // `count` elements from each rank, in rank order.
+  kReduceScatter,  // `count` elements to each rank, in rank order.
+  kBroadcast,      // `count` elements from `root`.
+  kReduce          // `count` elements to `root`. The others' buffers then hold anything.
+};
+
+enum class Reduction : uint8_t { kSum, kMax };
+
+// The streams of a schedule. Each runs its operations in order.
+enum class Stream : uint8_t { kCompute, kTransfer };
+
+inline constexpr size_t kNumStreams = 2;
+
+}  // namespace muon

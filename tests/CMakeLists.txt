@@ -1,0 +1,1 @@
+muon_add_subdirectories(.)
