@@ -15,8 +15,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
-SOURCE_SUFFIXES = {".c", ".cc", ".cpp"}
-FLAGS_WITH_VALUE = {"-isystem", "-include", "-x"}
+SOURCE_SUFFIXES = {".c", ".cc", ".cpp", ".cu"}
+FLAGS_WITH_VALUE = {"-isystem", "-include"}
 # What decides the meaning of the code. Other flags may be ones that only GCC knows.
 MEANINGFUL_FLAG = re.compile(r"-(D|U|I|std=|m|pthread)")
 INCLUDE = re.compile(r'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
@@ -38,20 +38,42 @@ def meaningful_flags(command: list[str]) -> tuple[str, ...]:
     return tuple(flags)
 
 
+def cuda_flags(nvcc: Path, build: Path) -> tuple[str, ...]:
+    """Parses as CUDA. The host's pass reads the kernels' bodies too."""
+    prefix = nvcc.resolve().parents[1]
+    toolkit = next(prefix.glob("targets/*/bin"), prefix / "bin").parent
+    # Clang's CUDA prelude includes one header of cuRAND, which the project doesn't install.
+    stand_ins = build.resolve() / "tidy-include"
+    stand_ins.mkdir(exist_ok=True)
+    (stand_ins / "curand_mtgp32_kernel.h").touch()
+    return (
+        "-xcuda",
+        "--cuda-host-only",
+        "-nocudalib",
+        f"--cuda-path={toolkit}",
+        f"-isystem{toolkit}/include/cccl",
+        f"-idirafter{stand_ins}",
+    )
+
+
 def compiled_units(build: Path) -> dict[Path, Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         path = Path(entry["file"]).resolve()
         command = shlex.split(entry["command"])
-        if Path(command[0]).name != "nvcc":
-            units.setdefault(path, Unit(path, meaningful_flags(command)))
+        flags = meaningful_flags(command)
+        if Path(command[0]).name == "nvcc":
+            flags += cuda_flags(Path(command[0]), build)
+        elif path.suffix == ".cu":
+            flags += ("-xc++",)
+        units.setdefault(path, Unit(path, flags))
     return units
 
 
 def nearest_unit(path: Path, units: dict[Path, Unit]) -> Unit:
     """Gives a file that this build doesn't compile the flags of its closest relative."""
-    is_c = path.suffix == ".c"
-    relatives = [unit for unit in units.values() if (unit.path.suffix == ".c") == is_c]
+    suffix = {".h": ".cpp", ".hpp": ".cpp", ".cuh": ".cu"}.get(path.suffix, path.suffix)
+    relatives = [unit for unit in units.values() if unit.path.suffix == suffix]
     for folder in path.parents:
         for unit in relatives:
             if unit.path.is_relative_to(folder):
@@ -73,13 +95,10 @@ def included_headers(paths: list[Path], headers: list[Path]) -> set[Path]:
 
 def select_units(paths: list[Path], compiled: dict[Path, Unit]) -> list[Unit]:
     sources = [p for p in paths if p.suffix in SOURCE_SUFFIXES or p in compiled]
-    headers = [p for p in paths if p.suffix in {".h", ".hpp"}]
-    device_sources = [p for p in paths if p.suffix in {".cu", ".cuh"}]
-    covered = included_headers(sources + device_sources, headers)
+    headers = [p for p in paths if p not in sources]
     units = [compiled.get(path) or nearest_unit(path, compiled) for path in sources]
-    for path in headers:
-        if path not in covered:
-            units.append(Unit(path, (*nearest_unit(path, compiled).flags, "-xc++-header")))
+    for path in set(headers) - included_headers(sources, headers):
+        units.append(Unit(path, ("-xc++-header", *nearest_unit(path, compiled).flags)))
     # The largest first, so that the run doesn't end with one long file on one core.
     return sorted(units, key=lambda unit: -unit.path.stat().st_size)
 
@@ -96,7 +115,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("files", type=Path, nargs="+")
     options = parser.parse_args()
-    common = [f"--target={system_target()}", "--no-default-config", "-w"]
+    common = [f"--target={system_target()}", "--sysroot=/", "--no-default-config", "-w"]
 
     def is_clean(unit: Unit) -> bool:
         command = [options.clang_tidy, "--quiet", str(unit.path), "--", *common, *unit.flags]
