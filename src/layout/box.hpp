@@ -1,0 +1,52 @@
+// Rectangular blocks of a tensor's indices.
+#pragma once
+
+#include <muon.h>
+
+#include <array>
+#include <compare>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+namespace muon {
+
+using Shape = std::vector<int64_t>;
+// One number per dimension; zero past the tensor's last.
+using Index = std::array<int64_t, MUON_MAX_DIMS>;
+
+struct Box {
+  int32_t ndim = 0;
+  Index origin{};
+  Index extent{};
+
+  [[nodiscard]] int64_t elements() const;
+  auto operator<=>(const Box&) const = default;
+};
+
+// Refuses a negative size, and more elements or dimensions than the limits allow.
+int64_t checked_elements(std::span<const int64_t> shape);
+
+Box whole_box(std::span<const int64_t> shape);
+
+// The strides of a dense row-major tensor.
+Index dense_strides(std::span<const int64_t> shape);
+
+// Nothing if they share no element.
+std::optional<Box> intersect(const Box& left, const Box& right);
+
+// The smallest box that holds both.
+Box bounding_box(const Box& left, const Box& right);
+
+// The parts of `box` whose index, flattened row-major over `dims`, is in [begin, end); in that order.
+std::vector<Box> boxes_of_range(const Box& box, std::span<const int32_t> dims, int64_t begin,
+                                int64_t end);
+
+// Whether any two of the boxes share an element.
+bool any_overlap(std::vector<Box> boxes);
+
+// A dimension number in [-ndim, ndim), counted from the front.
+int32_t checked_dim(int32_t dim, int32_t ndim);
+
+}  // namespace muon
