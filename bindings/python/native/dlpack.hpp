@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+// The memory layout of what a DLPack capsule points to, as far as a reader needs it.
+namespace meshmuon::dlpack {
+
+constexpr int32_t kCpu = 1;
+constexpr int32_t kCuda = 2;
+constexpr int32_t kCudaPinnedHost = 3;
+constexpr int32_t kCudaManaged = 13;
+
+constexpr uint8_t kFloat = 2;
+constexpr uint8_t kBfloat = 4;
+
+constexpr uint64_t kReadOnly = 1;
+constexpr uint64_t kCopied = 2;
+
+// The start of a capsule named "dltensor".
+struct Tensor {
+  void* data;
+  int32_t device_type;
+  int32_t device_index;
+  int32_t ndim;
+  uint8_t type_code;
+  uint8_t bits;
+  uint16_t lanes;
+  const int64_t* shape;
+  const int64_t* strides;
+  uint64_t byte_offset;
+};
+
+// A capsule named "dltensor_versioned".
+struct VersionedTensor {
+  uint32_t major;
+  uint32_t minor;
+  void* context;
+  void (*deleter)(VersionedTensor*);
+  uint64_t flags;
+  Tensor tensor;
+};
+
+}  // namespace meshmuon::dlpack

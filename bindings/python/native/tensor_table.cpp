@@ -1,0 +1,206 @@
+#include "tensor_table.hpp"
+
+#include <string_view>
+#include <type_traits>
+#include <utility>
+
+#include "dlpack.hpp"
+
+namespace meshmuon {
+namespace {
+
+static_assert(std::is_same_v<Py_ssize_t, int64_t>, "a buffer's shape is passed on as it is");
+
+constexpr std::array kRoleNames = {"weight",   "gradient",      "momentum",
+                                   "variance", "master weight", "update",
+                                   "logits",   "full weight",   "full gradient"};
+constexpr const char* kSupportedTypes = "; use float32, bfloat16 or float16";
+constexpr const char* kReadOnly = "is read-only, but this call writes to it";
+
+// A scalar has no sizes, but a null shape would mean "as expected" and go unchecked.
+constexpr int64_t kNoSizes = 0;
+
+muon_dtype dtype_of_format(std::string_view format) {
+  if (format.size() == 2 && std::string_view("@=<").find(format[0]) != std::string_view::npos) {
+    format.remove_prefix(1);
+  }
+  if (format == "f") return MUON_DTYPE_F32;
+  return format == "e" ? MUON_DTYPE_F16 : MUON_DTYPE_DEFAULT;
+}
+
+std::string describe_format(const std::string& format) {
+  return format == "d" ? "is float64" : "has the buffer format '" + format + "'";
+}
+
+muon_dtype dtype_of(const dlpack::Tensor& tensor) {
+  if (tensor.lanes != 1) return MUON_DTYPE_DEFAULT;
+  if (tensor.type_code == dlpack::kBfloat && tensor.bits == 16) return MUON_DTYPE_BF16;
+  if (tensor.type_code != dlpack::kFloat) return MUON_DTYPE_DEFAULT;
+  if (tensor.bits == 32) return MUON_DTYPE_F32;
+  return tensor.bits == 16 ? MUON_DTYPE_F16 : MUON_DTYPE_DEFAULT;
+}
+
+std::string describe_type(const dlpack::Tensor& tensor) {
+  const std::string bits = std::to_string(tensor.bits);
+  if (tensor.type_code == dlpack::kFloat) return "is float" + bits;
+  return "has " + bits + "-bit elements of DLPack type " + std::to_string(tensor.type_code);
+}
+
+bool is_on(const dlpack::Tensor& tensor, muon_device device, int32_t index) {
+  if (device == MUON_DEVICE_CPU) {
+    return tensor.device_type == dlpack::kCpu || tensor.device_type == dlpack::kCudaPinnedHost;
+  }
+  return tensor.device_type == dlpack::kCudaManaged ||
+         (tensor.device_type == dlpack::kCuda && tensor.device_index == index);
+}
+
+std::string misplaced(int32_t type, int32_t index, muon_device device, int32_t device_index) {
+  std::string place = "DLPack device type " + std::to_string(type);
+  if (type == dlpack::kCpu || type == dlpack::kCudaPinnedHost) place = "the CPU";
+  if (type == dlpack::kCuda) place = "cuda:" + std::to_string(index);
+  return "is on " + place + ", but the mesh is on " +
+         (device == MUON_DEVICE_CPU ? "the CPU" : "cuda:" + std::to_string(device_index));
+}
+
+bool has_elements(const muon_tensor& tensor) {
+  for (int32_t dim = 0; dim < tensor.ndim; ++dim) {
+    if (tensor.shape[dim] == 0) return false;
+  }
+  return true;
+}
+
+}  // namespace
+
+TensorTable::TensorTable(muon_device device, int32_t device_index, PyObject* names,
+                         PyObject* exporter)
+    : device_(device),
+      device_index_(device_index),
+      names_(Py_NewRef(names)),
+      exporter_(Py_NewRef(exporter)) {}
+
+void TensorTable::add(int32_t param, muon_role role, PyObject* array, bool writable) {
+  if (array == Py_None) return;
+  muon_tensor tensor{.struct_size = sizeof(muon_tensor), .param = param, .role = role};
+  if (!borrow(array, writable, tensor)) return;
+  if (tensor.ndim == 0) tensor.shape = &kNoSizes;
+  // The library would take this for a tensor left out, and skip the parameter in silence.
+  if (tensor.data == nullptr && has_elements(tensor)) {
+    refuse(PyExc_ValueError, tensor, "has no memory of its own");
+    return;
+  }
+  tensors_.push_back(tensor);
+}
+
+void TensorTable::add_all(muon_role role, PyObject* arrays, bool writable) {
+  const Object items(PySequence_Tuple(arrays));
+  if (!items) return;
+  const Py_ssize_t count = PyTuple_Size(items.get());
+  for (int32_t param = 0; param < count && PyErr_Occurred() == nullptr; ++param) {
+    add(param, role, PyTuple_GetItem(items.get(), param), writable);
+  }
+}
+
+bool TensorTable::borrow(PyObject* array, bool writable, muon_tensor& tensor) {
+  if (PyCapsule_CheckExact(array))
+    return borrow_capsule(Object(Py_NewRef(array)), writable, tensor);
+  if (PyObject_CheckBuffer(array) != 0) {
+    if (Object view{PyMemoryView_FromObject(array)}) {
+      return borrow_buffer(std::move(view), MUON_DTYPE_DEFAULT, writable, tensor);
+    }
+    PyErr_Clear();  // The protocol has no bfloat16, and no device memory.
+  }
+
+  Object exported(PyObject_CallOneArg(exporter_.get(), array));
+  if (!exported) return false;
+  if (PyCapsule_CheckExact(exported.get())) {
+    return borrow_capsule(std::move(exported), writable, tensor);
+  }
+  if (exported.get() == Py_None) {
+    return refuse(PyExc_TypeError, tensor,
+                  std::string("is a ") + Py_TYPE(array)->tp_name +
+                      ", which offers neither DLPack nor the buffer protocol");
+  }
+  PyObject* buffer = nullptr;
+  muon_dtype dtype = MUON_DTYPE_DEFAULT;
+  if (PyArg_ParseTuple(exported.get(), "Oi", &buffer, &dtype) == 0) return false;
+  Object view(PyMemoryView_FromObject(buffer));
+  return view && borrow_buffer(std::move(view), dtype, writable, tensor);
+}
+
+bool TensorTable::borrow_buffer(Object view, muon_dtype dtype, bool writable, muon_tensor& tensor) {
+  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(view.get());
+  tensor.dtype = dtype != MUON_DTYPE_DEFAULT ? dtype : dtype_of_format(buffer.format);
+  if (device_ != MUON_DEVICE_CPU) {
+    return refuse(PyExc_ValueError, tensor, misplaced(dlpack::kCpu, 0, device_, device_index_));
+  }
+  if (tensor.dtype == MUON_DTYPE_DEFAULT) {
+    return refuse(PyExc_TypeError, tensor, describe_format(buffer.format) + kSupportedTypes);
+  }
+  if (writable && buffer.readonly != 0) return refuse(PyExc_ValueError, tensor, kReadOnly);
+  if (buffer.ndim > MUON_MAX_DIMS) {
+    return refuse(PyExc_ValueError, tensor,
+                  "has more than " + std::to_string(MUON_MAX_DIMS) + " dimensions");
+  }
+
+  auto& strides = strides_.emplace_back();
+  for (int dim = 0; dim < buffer.ndim; ++dim) {
+    if (buffer.suboffsets != nullptr || buffer.strides[dim] % buffer.itemsize != 0) {
+      return refuse(PyExc_ValueError, tensor, "has strides that are not whole elements");
+    }
+    strides[dim] = buffer.strides[dim] / buffer.itemsize;
+  }
+  tensor.data = buffer.buf;
+  tensor.shape = buffer.shape;
+  tensor.strides = strides.data();
+  tensor.ndim = buffer.ndim;
+  borrowed_.push_back(std::move(view));
+  return true;
+}
+
+// The capsule is held and not consumed, so its own destructor gives the tensor back.
+bool TensorTable::borrow_capsule(Object capsule, bool writable, muon_tensor& tensor) {
+  const char* name = PyCapsule_GetName(capsule.get());
+  const std::string_view kind = name != nullptr ? name : "";
+  const void* pointer = PyCapsule_GetPointer(capsule.get(), name);
+  const auto* source = static_cast<const dlpack::Tensor*>(pointer);
+  if (kind == "dltensor_versioned") {
+    const auto* versioned = static_cast<const dlpack::VersionedTensor*>(pointer);
+    if (versioned->major != 1) {
+      return refuse(PyExc_TypeError, tensor, "uses a DLPack version after 1");
+    }
+    if (writable && (versioned->flags & (dlpack::kReadOnly | dlpack::kCopied)) != 0) {
+      return refuse(PyExc_ValueError, tensor, kReadOnly);
+    }
+    source = &versioned->tensor;
+  } else if (kind != "dltensor") {
+    return refuse(PyExc_TypeError, tensor, "is a capsule that holds no DLPack tensor");
+  }
+
+  if (!is_on(*source, device_, device_index_)) {
+    return refuse(PyExc_ValueError, tensor,
+                  misplaced(source->device_type, source->device_index, device_, device_index_));
+  }
+  tensor.dtype = dtype_of(*source);
+  if (tensor.dtype == MUON_DTYPE_DEFAULT) {
+    return refuse(PyExc_TypeError, tensor, describe_type(*source) + kSupportedTypes);
+  }
+  if (source->data != nullptr) tensor.data = static_cast<char*>(source->data) + source->byte_offset;
+  tensor.shape = source->shape;
+  tensor.strides = source->strides;
+  tensor.ndim = source->ndim;
+  borrowed_.push_back(std::move(capsule));
+  return true;
+}
+
+bool TensorTable::refuse(PyObject* type, const muon_tensor& tensor,
+                         const std::string& fault) const {
+  const Object name(PySequence_GetItem(names_.get(), tensor.param));
+  const auto role = static_cast<size_t>(tensor.role);
+  if (name) {
+    PyErr_Format(type, "%S: the %s %s", name.get(),
+                 role < kRoleNames.size() ? kRoleNames[role] : "array", fault.c_str());
+  }
+  return false;
+}
+
+}  // namespace meshmuon

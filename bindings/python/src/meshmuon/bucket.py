@@ -1,0 +1,109 @@
+"""Parameters that travel together, and their collectives."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from ._arrays import Arrays, stream_address
+from ._handle import Handle, Owner
+from ._marshal import Choices, assign, capi, dtype_value, new, read_numbers
+from .errors import MuonError
+from .mesh import Mesh
+from .step import Request
+
+if TYPE_CHECKING:
+    from .optimizer import Optimizer
+
+_REDUCTIONS = Choices.with_prefix("reduction", "MUON_REDUCE_")
+
+
+class Bucket(Handle):
+    """One bucket of an optimizer, from `Optimizer.buckets()`.
+
+    `params` holds the names of its parameters, and `ranks` its mesh through this rank, as ranks of
+    the optimizer's mesh.
+
+    In both collectives, `mesh` gives the data-parallel ranks (by default each parameter's whole
+    mesh) and `dtype` the type on the wire. Arrays of other buckets are passed over.
+    """
+
+    def __init__(self, optimizer: Optimizer, index: int) -> None:
+        pointer = capi.muon_optimizer_get_bucket(optimizer._handle, index)
+        self._owner = Owner(pointer, capi.muon_bucket_destroy)
+        self._optimizer = optimizer
+        self._started: set[object] = set()
+        info = new(capi.muon_bucket_info)
+        capi.muon_bucket_get_info(self._handle, info)
+        self.index: int = info.index
+        self.name: str = info.name
+        params = read_numbers("i", info.params, info.num_params)
+        self.params: tuple[str, ...] = tuple(optimizer.names[param] for param in params)
+        self.ranks: tuple[int, ...] = read_numbers("i", info.ranks, info.num_ranks)
+
+    def unshard(
+        self,
+        weights: Arrays,
+        full_weights: Arrays,
+        *,
+        mesh: Mesh | None = None,
+        dtype: Any = None,
+        stream: Any = None,
+    ) -> Request:
+        """Starts filling `full_weights` from every rank's `weights`. Collective."""
+        arrays = {"weights": weights, "full_weights": full_weights}
+        return self._start(capi.muon_bucket_unshard, arrays, "full_weights", mesh, dtype, stream)
+
+    def reduce(
+        self,
+        full_grads: Arrays,
+        grads: Arrays,
+        *,
+        reduction: Literal["mean", "sum"] = "mean",
+        mesh: Mesh | None = None,
+        dtype: Any = None,
+        stream: Any = None,
+    ) -> Request:
+        """Starts filling `grads` with its shard of every rank's `full_grads`. Collective."""
+        arrays = {"full_grads": full_grads, "grads": grads}
+        return self._start(capi.muon_bucket_reduce, arrays, "grads", mesh, dtype, stream, reduction)
+
+    def __repr__(self) -> str:
+        return f"<Bucket {self.index} {self.name!r}: {len(self.params)} parameters>"
+
+    def _start(
+        self,
+        function: Callable[[Any, Any], Any],
+        arrays: dict[str, Arrays | None],
+        written: str,
+        mesh: Mesh | None,
+        dtype: Any,
+        stream: Any,
+        reduction: str = "mean",
+    ) -> Request:
+        desc = new(capi.muon_collective_desc)
+        try:
+            assign(
+                desc,
+                mesh=None if mesh is None else mesh._handle,
+                stream=stream_address(stream),
+                dtype=dtype_value(dtype),
+                reduction=_REDUCTIONS(reduction),
+            )
+            table = self._optimizer._borrow(desc.stream, arrays, {written})
+        except Exception:
+            # The library refuses this too, and tells the other ranks, who would otherwise wait.
+            desc.num_tensors = -1
+            with contextlib.suppress(MuonError), Request(function(self._handle, desc), None) as bad:
+                bad.wait()
+            raise
+        assign(desc, tensors=table.tensors(), num_tensors=table.size())
+
+        def start() -> Request:
+            return Request(function(self._handle, desc), table)
+
+        if function in self._started:
+            return start()
+        self._started.add(function)  # Only the first call blocks.
+        return self._optimizer._mesh._collectively(start)

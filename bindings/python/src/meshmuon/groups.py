@@ -1,0 +1,135 @@
+"""Update rules: the hyperparameters of Muon and AdamW."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ._marshal import Arena, Choices, assign, capi, checked
+
+Table = Literal["jordan", "quintic", "polar_express", "deepseek_v4"]
+Coefficients = Table | Sequence[float] | Sequence[Sequence[float]]
+
+_PRESETS = Choices.with_prefix("the preset", "MUON_PRESET_")
+_TABLES = Choices.with_prefix("coefficients", "MUON_TABLE_")
+_ENUMS = {
+    "algorithm": Choices.with_prefix("algorithm", "MUON_ALGORITHM_"),
+    "momentum_form": Choices.with_prefix("momentum_form", "MUON_MOMENTUM_"),
+    "norm": Choices.with_prefix("norm", "MUON_NORM_"),
+    "scale": Choices.with_prefix("scale", "MUON_SCALE_"),
+    "decay": Choices.with_prefix("decay", "MUON_DECAY_"),
+    "preconditioning": Choices.with_prefix("preconditioning", "MUON_PRECONDITION_"),
+    "form": Choices.with_prefix("form", "MUON_FORM_"),
+}
+_FLAGS = ("nesterov", "adaptive")
+_NUMBERS = (
+    "lr",
+    "weight_decay",
+    "momentum",
+    "beta2",
+    "eps",
+    "scale_factor",
+    "qk_threshold",
+    "safety_factor",
+    "steps",
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group:
+    """The hyperparameters of some parameters: the fields of `muon_group_desc`.
+
+    `coefficients` is a table's name, one row (a, b, c), or several rows, which cycle. Under AdamW,
+    `momentum` is beta1; start from `Group.preset("adamw")`.
+    """
+
+    algorithm: Literal["muon", "adamw"] = "muon"
+    lr: float = 0.02
+    weight_decay: float = 0.0
+    momentum: float = 0.95
+    nesterov: bool = True
+    momentum_form: Literal["ema", "sum", "bias_corrected"] = "ema"
+    beta2: float = 0.999
+    eps: float = 0.0
+    norm: Literal["max", "add"] = "max"
+    coefficients: Coefficients = "jordan"
+    steps: int = 5
+    safety_factor: float = 0.0
+    scale: Literal["shape", "long_side", "ratio", "none"] = "shape"
+    scale_factor: float = 1.0
+    decay: Literal["decoupled", "decoupled_scaled", "l2"] = "decoupled"
+    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius"
+    adaptive: bool = False
+    form: Literal["auto", "standard"] = "auto"
+    qk_threshold: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.coefficients, str):
+            object.__setattr__(self, "coefficients", _rows(self.coefficients))
+
+    @classmethod
+    def preset(
+        cls, name: Literal["torch", "optax", "megatron", "motif", "adamw"], **changes: Any
+    ) -> Group:
+        """The defaults of another implementation, with any fields changed."""
+        desc = capi.muon_group_desc()
+        capi.muon_group_desc_preset(desc, desc.byte_size(), _PRESETS(name))
+        values: dict[str, Any] = {field: getattr(desc, field) for field in _NUMBERS}
+        values |= {field: bool(getattr(desc, field)) for field in _FLAGS}
+        values |= {field: enum.names[getattr(desc, field)] for field, enum in _ENUMS.items()}
+        return cls(**{**values, "coefficients": _TABLES.names[desc.table], **changes})
+
+    def replace(self, **changes: Any) -> Group:
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def _encode(self, struct: Any, arena: Arena) -> None:
+        assign(struct, **{field: getattr(self, field) for field in _NUMBERS})
+        assign(struct, **{field: int(bool(getattr(self, field))) for field in _FLAGS})
+        assign(struct, **{field: enum(getattr(self, field)) for field, enum in _ENUMS.items()})
+        rows: Any = self.coefficients
+        if isinstance(rows, str):
+            assign(struct, table=_TABLES(rows), coefficients=0, num_coefficients=0)
+        else:
+            values = arena.numbers("d", [value for row in rows for value in row])
+            table = capi.MUON_TABLE_CUSTOM
+            assign(struct, table=table, coefficients=values, num_coefficients=len(rows))
+
+
+def _rows(coefficients: Any) -> tuple[tuple[float, ...], ...]:
+    try:
+        try:
+            rows = tuple(tuple(map(float, row)) for row in coefficients)
+        except TypeError:
+            rows = (tuple(map(float, coefficients)),)
+    except (TypeError, ValueError):
+        rows = ()
+    if not rows or any(len(row) != 3 for row in rows):
+        raise ValueError(f"coefficients must be rows of three numbers, but is {coefficients!r}")
+    return rows
+
+
+class GroupTable:
+    """A `muon_group_desc` array that lasts from step to step, so that only changes cost time."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._memory = Arena()
+        self._structs = self._memory.structs(capi.muon_group_desc, len(groups))
+        self._encoded: list[tuple[Group, Arena] | None] = [None] * len(groups)
+
+    def __len__(self) -> int:
+        return len(self._structs)
+
+    def update(self, groups: Sequence[Group], rates: Sequence[float] | None = None) -> Any:
+        """Writes the groups, with any other learning rates, and returns the first struct."""
+        for index, group in enumerate(checked(groups, Group, "groups")):
+            struct, encoded = self._structs[index], self._encoded[index]
+            if encoded is None or encoded[0] is not group:
+                self._encoded[index] = None
+                arena = Arena()
+                group._encode(struct, arena)
+                self._encoded[index] = (group, arena)
+            struct.lr = float(group.lr if rates is None else rates[index])
+        return self._structs[0] if self._structs else None
