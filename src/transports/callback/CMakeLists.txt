@@ -1,0 +1,1 @@
+muon_add_part(transport_callback callback_channel.cpp)

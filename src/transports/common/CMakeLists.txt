@@ -1,0 +1,1 @@
+muon_add_part(transport_common collectives.cpp host_channel.cpp reduce.cpp staged_channel.cpp)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace muon {
+
+// Scratch memory that only grows, so that a steady state allocates nothing.
+class HostBuffer {
+ public:
+  // At least `bytes`, holding anything.
+  std::byte* reserve(int64_t bytes) {
+    if (bytes > capacity_) {
+      data_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+      capacity_ = bytes;
+    }
+    return data_.get();
+  }
+
+ private:
+  std::unique_ptr<std::byte[]> data_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace muon

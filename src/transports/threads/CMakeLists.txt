@@ -1,0 +1,1 @@
+muon_add_part(transport_threads thread_channel.cpp)
