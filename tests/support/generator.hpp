@@ -1,0 +1,20 @@
+// Seeded random scenarios: small models on every kind of mesh, placement, view and bucket.
+#pragma once
+
+#include <cstdint>
+
+#include "tests/support/scenario.hpp"
+
+namespace muon::test {
+
+struct GeneratorOptions {
+  int max_ranks = 8;
+  muon_dtype precision = MUON_DTYPE_F32;
+  bool inexact_strategies = true;  // Distributed Gram and blockwise.
+  bool mixed_dtypes = true;        // 16-bit weights, gradients and state.
+};
+
+// A scenario that the library must accept.
+Scenario random_scenario(uint64_t seed, const GeneratorOptions& options = {});
+
+}  // namespace muon::test

@@ -1,0 +1,141 @@
+#include "tests/support/harness.hpp"
+
+#include <bit>
+#include <stdexcept>
+
+namespace muon::test {
+namespace {
+
+// A rank's record is its snapshot, then a row for each step, then the three rows of its share.
+Values step_row(const Rank& rank) {
+  Values row = {rank.stats.skipped != 0 ? 1.0 : 0.0, rank.stats.grad_norm};
+  row.insert(row.end(), rank.outcomes.begin(), rank.outcomes.end());
+  return row;
+}
+
+void append_share(Rank& rank, Record& record) {
+  auto share = initial(muon_rank_info_init);
+  check(muon_optimizer_get_rank(rank.optimizer.get(), rank.rank, &share));
+  const Shape numbers = {rank.stats.bytes_sent, rank.stats.bytes_received, rank.stats.num_exchanges,
+                         share.bytes_sent,      share.bytes_received,      share.num_matrices,
+                         share.workspace_bytes};
+  Values strategies;
+  Values owners;
+  for (int i = 0, count = rank.info().num_matrices; i < count; ++i) {
+    auto matrix = initial(muon_matrix_info_init);
+    check(muon_optimizer_get_matrix(rank.optimizer.get(), i, &matrix));
+    strategies.push_back(matrix.strategy);
+    owners.push_back(matrix.owner_rank);
+  }
+  record.insert(record.end(), {Values(numbers.begin(), numbers.end()), strategies, owners});
+}
+
+RankReport share_from(const Record& record) {
+  const Values* rows = &record[record.size() - 3];
+  const Shape n(rows[0].begin(), rows[0].end());
+  RankReport report{n[0], n[1], n[2], n[3], n[4], n[5], n[6]};
+  report.strategies.assign(rows[1].begin(), rows[1].end());
+  report.owner_ranks.assign(rows[2].begin(), rows[2].end());
+  return report;
+}
+
+Record train(Rank& rank) {
+  const Scenario& scenario = rank.scenario;
+  check(rank.create());
+  Record steps;
+  for (int step = 0; step < scenario.steps; ++step) {
+    rank.prepare(step);
+    if (scenario.before_step) scenario.before_step(step, rank);
+    check(rank.step());
+    if (scenario.after_step) scenario.after_step(step, rank);
+    steps.push_back(step_row(rank));
+  }
+  Record record = rank.snapshot();
+  record.insert(record.end(), steps.begin(), steps.end());
+  append_share(rank, record);
+  return record;
+}
+
+const Values& agreed_row(const std::vector<Record>& records, size_t row, const char* what) {
+  for (const Record& record : records) {
+    if (!same_bits(record.at(row), records[0].at(row))) {
+      throw std::runtime_error(std::string("ranks disagree about ") + what);
+    }
+  }
+  return records[0][row];
+}
+
+Values gather_row(const Param& param, const std::vector<Shard>& shards,
+                  const std::vector<Record>& records, size_t row) {
+  Values global;
+  std::vector<char> seen(product(param.shape));
+  for (size_t rank = 0; rank < records.size(); ++rank) {
+    const Values& local = records[rank].at(row);
+    if (!local.empty()) global.resize(seen.size());
+    for (size_t i = 0; i < local.size(); ++i) {
+      const int64_t position = shards[rank].positions[i];
+      if (position == kNotHeld) continue;
+      if (seen[position] != 0 &&
+          std::bit_cast<uint64_t>(global[position]) != std::bit_cast<uint64_t>(local[i])) {
+        throw std::runtime_error(param.name + ": rank " + std::to_string(rank) +
+                                 " differs from its replica at " + std::to_string(position));
+      }
+      global[position] = local[i];
+      seen[position] = 1;
+    }
+  }
+  return global;
+}
+
+}  // namespace
+
+void for_each_rank(const Scenario& scenario, Backend& backend,
+                   const std::function<void(Rank& rank)>& body) {
+  const AxisArrays axes(scenario.axes);
+  muon_mesh_desc desc = axes.mesh_desc();
+  desc.device = backend.device();
+  desc.num_threads = scenario.num_threads;
+  desc.timeout_ms = scenario.timeout_ms;
+  backend.run(desc, scenario.num_ranks(), [&](muon_mesh* mesh) {
+    Rank rank(scenario, backend, mesh);
+    body(rank);
+  });
+}
+
+std::vector<ParamState> gather(const Scenario& scenario, const std::vector<Record>& snapshots) {
+  const Values& counts = agreed_row(snapshots, 4 * scenario.params.size(), "the step counts");
+  std::vector<ParamState> states;
+  for (size_t i = 0; i < scenario.params.size(); ++i) {
+    const Param& param = scenario.params[i];
+    std::vector<Shard> shards(scenario.num_ranks());
+    for (int rank = 0; rank < std::ssize(shards); ++rank) {
+      shards[rank] = shard_of(param, scenario.axes, rank);
+    }
+    const auto row = [&](size_t role) {
+      return gather_row(param, shards, snapshots, 4 * i + role);
+    };
+    states.push_back({row(0), row(1), row(2), row(3), static_cast<int64_t>(counts[i])});
+  }
+  return states;
+}
+
+Results run(const Scenario& scenario, Backend& backend) {
+  std::vector<Record> records(scenario.num_ranks());
+  for_each_rank(scenario, backend, [&](Rank& rank) { records[rank.rank] = train(rank); });
+  backend.share(records);
+
+  Results results{.params = gather(scenario, records)};
+  for (int step = 0; step < scenario.steps; ++step) {
+    const Values& row = agreed_row(records, 4 * scenario.params.size() + 1 + step, "a step");
+    results.steps.push_back({row[0] != 0, row[1], {row.begin() + 2, row.end()}});
+  }
+  for (const Record& record : records) results.ranks.push_back(share_from(record));
+  return results;
+}
+
+Results run(const Scenario& scenario) {
+  Backend threads;
+  return run(scenario, threads);
+}
+
+}  // namespace muon::test
