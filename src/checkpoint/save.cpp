@@ -1,0 +1,248 @@
+// A save writes new files beside the old ones, and then replaces the manifest in one rename.
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <optional>
+#include <random>
+
+#include "src/base/hash.hpp"
+#include "src/base/numbers.hpp"
+#include "src/checkpoint/checkpoint.hpp"
+#include "src/checkpoint/checksum.hpp"
+#include "src/checkpoint/data_file.hpp"
+#include "src/checkpoint/json.hpp"
+#include "src/checkpoint/manifest.hpp"
+
+namespace muon::checkpoint {
+namespace {
+
+// Replicas cut a region between them only into parts of about this many elements or more.
+constexpr int64_t kShareElements = int64_t{1} << 18;
+
+// A piece that this rank writes.
+struct Share {
+  size_t param = 0;
+  size_t region = 0;  // Which of the parameter's regions it is part of.
+  Region piece;
+};
+
+// Cuts along the first dimension that is long enough, which keeps the pieces' rows long.
+std::vector<Region> cut(const Region& region, int64_t replicas) {
+  const int64_t wanted = std::min(replicas, volume(region.extent) / kShareElements);
+  if (wanted < 2) return {region};
+  auto side = std::ranges::find_if(region.extent, [&](int64_t size) { return size >= wanted; });
+  if (side == region.extent.end()) side = std::ranges::max_element(region.extent);
+  const auto dim = side - region.extent.begin();
+  const int64_t count = std::min(wanted, *side);
+  std::vector<Region> parts(count, region);
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t begin = *side * i / count;
+    parts[i].origin[dim] += begin;
+    parts[i].extent[dim] = *side * (i + 1) / count - begin;
+  }
+  return parts;
+}
+
+// Each piece goes to the replica that has the least to write so far. Loads are kept for each set of
+// replicas, whose members all see the same pieces, and so agree without communication.
+std::vector<Share> choose_shares(const std::vector<Param>& params, int32_t rank) {
+  std::map<std::vector<int32_t>, std::vector<int64_t>> loads_by_replicas;
+  std::vector<Share> shares;
+  for (size_t index = 0; index < params.size(); ++index) {
+    const Param& param = params[index];
+    std::vector<int64_t>& loads = loads_by_replicas[param.replicas];
+    loads.resize(param.replicas.size());
+    std::map<Region, size_t> in_order;
+    for (size_t region = 0; region < param.regions.size(); ++region) {
+      in_order[param.regions[region]] = region;
+    }
+    for (const auto& [whole, region] : in_order) {
+      for (Region& piece : cut(whole, count_of(loads))) {
+        const auto least = std::ranges::min_element(loads);
+        *least += volume(piece.extent) * count_of(param.tensors);
+        if (param.replicas[least - loads.begin()] != rank) continue;
+        shares.push_back({.param = index, .region = region, .piece = std::move(piece)});
+      }
+    }
+  }
+  return shares;
+}
+
+FileRecord write_shares(const Request& request, const std::vector<Share>& shares,
+                        const std::string& name) {
+  Transfer transfer(request.device_copy);
+  std::vector<OutputTensor> outputs;
+  for (const Share& share : shares) {
+    const Param& param = request.params[share.param];
+    for (const Tensor& tensor : param.tensors) {
+      const auto bytes = [&] {
+        Block block = tensor.blocks[share.region];
+        block.data += offset_within(param.regions[share.region], share.piece, block.strides) *
+                      size_of(tensor.dtype);
+        return transfer.read(block, share.piece.extent, tensor.dtype);
+      };
+      outputs.push_back({.key = tensor_key(param.name, tensor.role, share.piece),
+                         .dtype = tensor.dtype,
+                         .shape = share.piece.extent,
+                         .bytes = bytes});
+    }
+  }
+  const Folder folder(request.path);
+  FileRecord record =
+      about(name, [&] { return write_data_file(folder, name, std::move(outputs)); });
+  folder.sync();
+  return record;
+}
+
+// Writes this rank's file, and tells rank 0 of it: [bytes, checksum, [[param, origin, extent]...]].
+// A rank with nothing to write makes no file, and says nothing.
+std::string write_and_report(const Request& request, int32_t rank, const std::string& id) {
+  const std::vector<Share> shares = choose_shares(request.params, rank);
+  if (shares.empty()) return "";
+  const FileRecord file = write_shares(request, shares, data_file_name(id, rank));
+  std::string report = concat("[", file.bytes, ",", json_string(file.header_checksum), ",[");
+  for (const Share& share : shares) {
+    report += concat("[", share.param, ",", share.piece.origin, ",", share.piece.extent, "],");
+  }
+  report.back() = ']';
+  return report + "]";
+}
+
+Manifest assemble(const std::vector<Param>& params, const std::string& id,
+                  const std::vector<std::string>& reports) {
+  Manifest manifest{.id = id};
+  std::vector<ParamRecord*> records;
+  for (const Param& param : params) {
+    ParamRecord& record = manifest.params[param.name];
+    record = {.shape = param.shape, .algorithm = param.algorithm, .steps = param.steps};
+    for (const Tensor& tensor : param.tensors) record.roles.push_back(tensor.role);
+    records.push_back(&record);
+  }
+  for (int32_t rank = 0; rank < count_of(reports); ++rank) {
+    if (reports[rank].empty()) continue;
+    const std::vector<Json> report = Json::parse(reports[rank]).items(3);
+    for (const Json& item : report.at(2).items(SIZE_MAX)) {
+      const std::vector<Json> share = item.items(3);
+      records.at(share.at(0).integer())
+          ->pieces.push_back({.file = count_of(manifest.files),
+                              .region = {share.at(1).integers(MUON_MAX_DIMS, kMaxElements),
+                                         share.at(2).integers(MUON_MAX_DIMS, kMaxElements)}});
+    }
+    manifest.files.push_back({data_file_name(id, rank), report[0].integer(), report[1].string()});
+  }
+  for (const auto& entry : manifest.params) about(entry.first, [&] { check_pieces(entry.second); });
+  return manifest;
+}
+
+// Random, so that the stragglers of a killed job cannot write into a later save.
+std::string new_id() {
+  std::random_device entropy;
+  const auto now = std::chrono::system_clock::now().time_since_epoch().count();
+  return to_hex(Hash().add(entropy(), entropy(), now, ::getpid()).value());
+}
+
+// Rank 0's part of a save.
+class Committer {
+ public:
+  Committer(const std::string& path, Log log) : folder_(path), log_(log) { folder_.lock(); }
+
+  void commit(const Manifest& manifest) const {
+    for (const FileRecord& file : manifest.files) check_visible(file);
+    const std::string draft = draft_name(manifest.id);
+    const std::string text = to_text(manifest);
+    about(draft, [&] {
+      OutputFile file = folder_.create(draft);
+      file.write(std::as_bytes(std::span(text)));
+      file.finish();
+      folder_.rename(draft, kManifestName);
+    });
+    about("the new checkpoint is in place, but may not survive a power cut",
+          [&] { folder_.sync(); });
+  }
+
+  // Removes the files of every save but the one that the manifest names. A failure only leaves
+  // files for the next sweep; so does a manifest that cannot be read.
+  void sweep() const {
+    try {
+      const std::optional<std::string> text = read_manifest_text(folder_);
+      const std::string kept = text ? parse_manifest_id(*text) : "";
+      std::vector<std::string> stale = folder_.names();
+      std::erase_if(stale, [&](const std::string& name) {
+        return id_in_name(name).empty() || id_in_name(name) == kept;
+      });
+      // Until the manifest's rename is on the disk, a power cut could bring back the older one.
+      if (!stale.empty()) folder_.sync();
+      for (const std::string& name : stale) remove(name);
+    } catch (const std::exception& error) {
+      log_.write(MUON_LOG_WARNING, "old checkpoint files were kept: ", error.what());
+    }
+  }
+
+ private:
+  void check_visible(const FileRecord& record) const {
+    const auto file = about(record.name, [&] { return folder_.open(record.name); });
+    if (file && file->size() == record.bytes) return;
+    fail(MUON_ERROR_IO, "cannot see the file ", record.name,
+         " as its rank wrote it; all ranks must name one folder, on a file system that they share");
+  }
+
+  void remove(const std::string& name) const {
+    try {
+      folder_.remove(name);
+    } catch (const Error& error) {
+      log_.write(MUON_LOG_WARNING, "the old checkpoint file ", name, " was kept: ", error.what());
+    }
+  }
+
+  Folder folder_;
+  Log log_;
+};
+
+void save_together(const Request& request, const Peers& peers) {
+  std::optional<Committer> committer;
+  const std::string id = peers.together([&]() -> std::string {
+    if (peers.rank != 0) return "";
+    Folder::make(request.path);
+    // What killed saves left may be the very thing that fills the disk.
+    committer.emplace(request.path, request.log).sweep();
+    return new_id();
+  })[0];
+
+  std::exception_ptr failure;
+  std::vector<std::string> reports;
+  try {
+    reports = peers.together([&] { return write_and_report(request, peers.rank, id); });
+  } catch (const Error&) {
+    failure = std::current_exception();
+  }
+  const auto conclude = [&]() -> std::string {
+    if (!committer) return "";
+    std::exception_ptr refusal;
+    try {
+      if (!failure) committer->commit(assemble(request.params, id, reports));
+    } catch (...) {
+      refusal = std::current_exception();
+    }
+    committer->sweep();
+    committer.reset();
+    if (refusal) std::rethrow_exception(refusal);
+    return "";
+  };
+  // No rank returns before the folder is tidy and unlocked. The first error is the one to report.
+  try {
+    peers.together(conclude);
+  } catch (const Error&) {
+    if (!failure) throw;
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace
+
+void save(const Request& request, const Peers& peers) {
+  about(concat("cannot save to ", request.path), [&] { save_together(request, peers); });
+}
+
+}  // namespace muon::checkpoint
