@@ -1,0 +1,71 @@
+"""
+The Muon optimizer for sharded models.
+
+```julia
+model = (hidden = (weight = randn(Float32, 8, 4), bias = zeros(Float32, 8)),)
+optimizer = Optimizer(model; muon = MuonGroup(lr = 0.02))
+step!(optimizer, model, gradients)
+```
+
+Dimensions and indices count from 1, in Julia's order. Ranks count from 0, as in MPI.
+"""
+module MeshMuon
+
+using Libdl: Libdl
+using LinearAlgebra: Adjoint, Transpose
+
+export MuonError, DeviceArray
+export Mesh, thread_meshes, submesh, merge_axes, shutdown, abort
+export Replicate, Shard, StridedShard, Owned, Flat, Box, MatrixView, Attention, Param
+export MuonGroup, AdamWGroup, BucketSpec, Optimizer, extend!, buckets, shard
+export step!, begin_step, submit!, unshard!, begin_unshard, reduce_gradients!, begin_reduce
+export save_checkpoint, load_checkpoint!, orthogonalize, orthogonalize!, MuonRule
+public LibMuon, Group, Bucket, Step, StepStats, Request, library_info, library_version
+public nccl_unique_id, set_num_threads!, set_workspace!, stage!, get_state, set_state!
+public step_counts, set_step_counts!, info, param_info, matrices, rank_info, plan_json
+
+include("library.jl")
+include("LibMuon.jl")
+import .LibMuon as C
+
+include("workers.jl")
+include("calls.jl")
+include("structs.jl")
+include("callbacks.jl")
+include("mesh.jl")
+include("params.jl")
+include("groups.jl")
+include("trees.jl")
+include("optimizer.jl")
+include("plan.jl")
+include("tensors.jl")
+include("step.jl")
+include("collectives.jl")
+include("state.jl")
+include("orthogonalize.jl")
+
+"""
+    MuonRule(eta = 0.02; lambda, mu, adamw_ratio = 0.05, adamw = (;), use_muon, view, options...)
+
+An Optimisers.jl rule, for Flux and Lux. It needs `using Optimisers`.
+
+Arrays for which `use_muon(array)` holds (by default, those of two or more dimensions) follow Muon
+with learning rate `eta`, weight decay `lambda`, momentum `mu`, and any other `options` of
+[`MuonGroup`](@ref). The others follow AdamW at `eta * adamw_ratio`, with the options of
+[`AdamWGroup`](@ref) in `adamw`. `view(array)` may give a [`MatrixView`](@ref).
+
+`Optimisers.adjust!` can change `eta`, `lambda`, `mu` and `adamw_ratio`. An array whose gradient is
+not finite is left as it is.
+"""
+function MuonRule end
+
+function __init__()::Nothing
+    Base.Experimental.register_error_hint(MethodError) do io, error, _, _
+        if error.f === MuonRule && isempty(methods(MuonRule))
+            print(io, "\nMuonRule needs Optimisers.jl: run `using Optimisers` first.")
+        end
+    end
+    return nothing
+end
+
+end

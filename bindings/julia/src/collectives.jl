@@ -1,0 +1,72 @@
+const REDUCTIONS = Choices("reduction", "MUON_REDUCE_")
+
+"An unshard or a reduction in flight. `wait` for it, or poll it with `isready`."
+struct Request <: Work
+    handle::Handle
+    optimizer::Optimizer
+end
+
+query_entry(::Request)::Function = C.muon_request_query
+wait_entry(::Request)::Function = C.muon_request_wait
+
+function begin_collective(
+    entry::Function, bucket::Bucket, @nospecialize(trees::Pair...);
+    over::Union{Nothing,Mesh}=nothing, wire_type::Union{Nothing,Type}=nothing,
+    reduction::Symbol=:mean, stream::Union{Nothing,Ptr,Integer}=nothing,
+)::Request
+    created = Ref{Ptr{C.muon_request}}()
+    roots = start_work(entry, C.muon_request_wait, C.muon_request_destroy, bucket, created) do roots
+        build(C.muon_collective_desc, roots;
+              tensor_fields(bucket.optimizer, roots, trees...; input=:full_grad)...,
+              mesh=over, stream, dtype=dtype_of(wire_type), reduction=encode(REDUCTIONS, reduction))
+    end
+    return track(Request(Handle(created[], C.muon_request_destroy, roots), bucket.optimizer))
+end
+
+"""
+    begin_unshard(full_model, bucket, model; options...) -> Request
+
+Starts [`unshard!`](@ref) for one bucket.
+"""
+begin_unshard(full_model, bucket::Bucket, model; options...)::Request = begin_collective(
+    C.muon_bucket_unshard, bucket, :full_weight => full_model, :weight => model; options...)
+
+"""
+    begin_reduce(gradients, bucket, full_gradients; options...) -> Request
+
+Starts [`reduce_gradients!`](@ref) for one bucket.
+"""
+begin_reduce(gradients, bucket::Bucket, full_gradients; options...)::Request = begin_collective(
+    C.muon_bucket_reduce, bucket, :grad => gradients, :full_grad => full_gradients; options...)
+
+function each_bucket(start::Function, optimizer::Optimizer)::Nothing
+    for bucket in buckets(optimizer)
+        request = start(bucket)
+        wait(request)
+        close(request)
+        close(bucket)
+    end
+    return nothing
+end
+
+"""
+    unshard!(full_model, optimizer, model; over, wire_type, stream) -> full_model
+
+Fills `full_model` from the ranks' shards in `model`. Collective. `over` is the data-parallel
+sub-mesh, if that is not the whole mesh; a full array is then this rank's tensor-parallel slice.
+"""
+function unshard!(full_model, optimizer::Optimizer, model; options...)
+    each_bucket(bucket -> begin_unshard(full_model, bucket, model; options...), optimizer)
+    return full_model
+end
+
+"""
+    reduce_gradients!(gradients, optimizer, full_gradients; reduction = :mean, options...)
+
+Fills this rank's shards in `gradients` with the `:mean` or `:sum` of the ranks' `full_gradients`,
+and returns them. Collective. The other options are those of [`unshard!`](@ref).
+"""
+function reduce_gradients!(gradients, optimizer::Optimizer, full_gradients; options...)
+    each_bucket(bucket -> begin_reduce(gradients, bucket, full_gradients; options...), optimizer)
+    return gradients
+end

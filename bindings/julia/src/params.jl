@@ -1,0 +1,227 @@
+# Where a parameter's elements live, and which matrices they form. The library is given Julia's
+# dimensions in Julia's order, with strides, so a Dense weight is `[out, in]` in every language.
+
+"How one axis of a mesh divides a parameter."
+abstract type Placement end
+
+"Every rank of the axis holds the same elements."
+struct Replicate <: Placement end
+
+"`Shard(dim)` cuts a dimension into chunks of the rounded-up size. The last may be short or empty."
+struct Shard <: Placement
+    dim::Int
+end
+
+"""
+    StridedShard(dim, split_factor)
+
+Cuts a dimension into `split_factor` parts and shards each: FSDP on a dimension that a later axis
+shards too.
+"""
+struct StridedShard <: Placement
+    dim::Int
+    split_factor::Int
+end
+
+"`Owned(rank)`: that rank of the axis, counted from 0, holds everything."
+struct Owned <: Placement
+    rank::Int
+end
+
+"""
+    Flat(cuts)
+
+Rank `r` of the axis holds, as a vector, elements `cuts[r+1]+1:cuts[r+2]` of the parameter in
+*row-major* order, which for a matrix is `vec(permutedims(x))`. `cuts` runs from 0 to the length.
+"""
+struct Flat <: Placement
+    cuts::Vector{Int}
+end
+
+"""
+    Box(rank, ranges...; at)
+
+`rank` holds `x[ranges...]`, starting at the index `at` of its own array (by default, all ones).
+"""
+struct Box
+    rank::Int
+    ranges::Tuple{Vararg{UnitRange{Int}}}
+    at::Dims
+end
+
+function Box(rank::Integer, ranges::AbstractUnitRange...; at::Dims=map(_ -> 1, ranges))
+    return Box(rank, UnitRange{Int}.(ranges), at)
+end
+
+"""
+    MatrixView(; output, input, batch, sections, groups, heads)
+
+Which matrices a parameter holds. `output`, `input` and `batch` are each a dimension or a tuple of
+them, slowest first. Dimensions left out are batch dimensions if both `output` and `input` are
+given, and otherwise whichever of the two is not.
+
+The outputs may be cut into `sections` (fused QKV), interleaved in query `groups`, or into `heads`
+equal matrices.
+
+With no dimension named, a matrix is `(out, in)`, and an array of four or more dimensions is a
+convolution `(kw, kh, in, out)`. One of three dimensions must name some: `output = 3` for a
+convolution, `batch = 3` for a stack of matrices.
+"""
+Base.@kwdef struct MatrixView
+    output::Union{Int,Dims} = ()
+    input::Union{Int,Dims} = ()
+    batch::Union{Int,Dims} = ()
+    sections::Union{Dims,Vector{Int}} = ()
+    groups::Int = 0
+    heads::Int = 0
+end
+
+"""
+    Attention(rows; query_heads, key_heads = query_heads, head_size)
+
+Which heads a parameter's outputs belong to, for QK-clip. `rows` is `:q`, `:k`, `:qkv` or
+`:qkv_interleaved`.
+"""
+struct Attention
+    rows::Symbol
+    query_heads::Int
+    key_heads::Int
+    head_size::Int
+end
+
+function Attention(rows::Symbol; query_heads::Integer, key_heads::Integer=query_heads,
+                   head_size::Integer)
+    return Attention(rows, query_heads, key_heads, head_size)
+end
+
+"""
+    Param(name, size; options...)
+
+Describes a parameter by its global size. Every rank gives the same description.
+
+- `placements`: one for each axis of the mesh, or a named tuple for the axes that are not replicated.
+- `boxes`: instead, every rank's [`Box`](@ref)es.
+- `mesh`: a relative of the optimizer's mesh.
+- `group`: a group's name; `:muon` for two or more dimensions, and otherwise `:adamw`.
+- `view`: a [`MatrixView`](@ref). `attention`: an [`Attention`](@ref).
+- `strategy`: `:auto`, `:owner`, `:duplicated`, `:distributed_gram` or `:blockwise`.
+- `state_type`: the element type of the moments.
+- `master_weights`: keep a `Float32` copy of the weight.
+- `caller_state`: the caller passes `momentum`, `variance` and `master` to each call.
+- `padded`: local arrays may be larger than the shard at their start.
+"""
+struct Param
+    name::String
+    size::Dims
+    placements::Any
+    boxes::Vector{Box}
+    mesh::Union{Nothing,Mesh}
+    group::Symbol
+    view::MatrixView
+    attention::Union{Nothing,Attention}
+    strategy::Symbol
+    state_type::Type
+    master_weights::Bool
+    caller_state::Bool
+    padded::Bool
+end
+
+function Param(
+    name::Union{AbstractString,Symbol}, size::Tuple{Vararg{Integer}};
+    placements::Union{Placement,Tuple,NamedTuple,AbstractVector}=(), boxes=Box[],
+    mesh::Union{Nothing,Mesh}=nothing, group::Symbol=length(size) >= 2 ? :muon : :adamw,
+    view::MatrixView=MatrixView(), attention::Union{Nothing,Attention}=nothing,
+    strategy::Symbol=:auto, state_type::Type=Float32, master_weights::Bool=false,
+    caller_state::Bool=false, padded::Bool=false,
+)
+    return Param(String(name), Int.(size), placements, collect(Box, boxes), mesh, group, view,
+                 attention, strategy, state_type, master_weights, caller_state, padded)
+end
+
+function Base.show(io::IO, param::Param)
+    print(io, "Param($(repr(param.name)), $(param.size); group = :$(param.group)")
+    param.placements == () || print(io, ", placements = ", param.placements)
+    print(io, ")")
+end
+
+const ATTENTION_ROWS = Choices("rows", "MUON_ATTENTION_")
+
+function zero_based(dim::Int, size::Dims)::Int
+    1 <= dim <= length(size) || throw(ArgumentError("an array of size $size has no dimension $dim"))
+    return dim - 1
+end
+
+placement_fields(::Replicate, ::Dims)::NamedTuple = (; kind=C.MUON_PLACEMENT_REPLICATE)
+placement_fields(shard::Shard, size::Dims)::NamedTuple =
+    (kind=C.MUON_PLACEMENT_SHARD, dim=zero_based(shard.dim, size))
+placement_fields(shard::StridedShard, size::Dims)::NamedTuple =
+    (; kind=C.MUON_PLACEMENT_STRIDED_SHARD, dim=zero_based(shard.dim, size), shard.split_factor)
+placement_fields(owned::Owned, ::Dims)::NamedTuple = (kind=C.MUON_PLACEMENT_OWNED, owner=owned.rank)
+placement_fields(flat::Flat, ::Dims)::NamedTuple =
+    (; kind=C.MUON_PLACEMENT_FLAT, flat.cuts, num_cuts=length(flat.cuts))
+
+function build_placements(param::Param, mesh::Mesh, roots::Vector{Any})::Vector
+    placements = param.placements isa NamedTuple ?
+                 by_axis(param.placements, keys(mesh.axes), Replicate()) : as_tuple(param.placements)
+    return [build(C.muon_placement, roots; placement_fields(placement, param.size)...)
+            for placement in placements]
+end
+
+function build_box(box::Box, size::Dims, roots::Vector{Any})::C.muon_box
+    length(box.ranges) == length(box.at) == length(size) ||
+        throw(ArgumentError("$box does not have $(length(size)) dimensions"))
+    return build(C.muon_box, roots; box.rank, origin=first.(box.ranges) .- 1,
+                 extent=length.(box.ranges), local_origin=box.at .- 1)
+end
+
+function build_view(view::MatrixView, size::Dims, is_muon::Bool, roots::Vector{Any})::C.muon_view
+    output, input, batch = as_tuple(view.output), as_tuple(view.input), as_tuple(view.batch)
+    if all(isempty, (output, input, batch)) && length(size) >= 3
+        is_muon && length(size) == 3 && throw(ArgumentError(
+            "an array of size $size needs a view: MatrixView(output = 3) for a convolution, " *
+            "MatrixView(batch = 3) for a stack of matrices"))
+        output, input = (length(size),), Tuple(length(size)-1:-1:1)
+    end
+    axes(dims) = Int[zero_based(dim, size) for dim in dims]
+    return build(C.muon_view, roots; view.groups, view.heads, view.sections,
+                 num_sections=length(view.sections),
+                 output_axes=axes(output), num_output_axes=length(output),
+                 input_axes=axes(input), num_input_axes=length(input),
+                 batch_axes=axes(batch), num_batch_axes=length(batch))
+end
+
+build_attention(::Nothing, ::Vector{Any})::Tuple = ()
+build_attention(attention::Attention, roots::Vector{Any})::Tuple =
+    (build(C.muon_attention, roots; rows=encode(ATTENTION_ROWS, attention.rows),
+           attention.query_heads, attention.key_heads, attention.head_size),)
+
+"Runs `body`, and puts `name` before the message of an `ArgumentError`."
+function about(body::Function, name::AbstractString)
+    try
+        return body()
+    catch error
+        error isa ArgumentError ? rethrow(ArgumentError("$name: $(error.msg)")) : rethrow()
+    end
+end
+
+function build_param(param::Param, mesh::Mesh, groups::NamedTuple, roots::Vector{Any})
+    group = findfirst(==(param.group), keys(groups))
+    isnothing(group) &&
+        throw(ArgumentError("there is no group :$(param.group); the groups are $(keys(groups))"))
+    placements = build_placements(param, something(param.mesh, mesh), roots)
+    is_muon = groups[group].algorithm === :muon
+    needs_view = is_muon || !isnothing(param.attention)
+    return build(
+        C.muon_param_desc, roots;
+        param.name, ndim=length(param.size), shape=param.size, param.mesh,
+        placements, num_placements=length(placements),
+        boxes=[build_box(box, param.size, roots) for box in param.boxes],
+        num_boxes=length(param.boxes),
+        view=needs_view ? (build_view(param.view, param.size, is_muon, roots),) : nothing,
+        attention=build_attention(param.attention, roots), group=group - 1,
+        state_dtype=dtype_of(param.state_type), strategy=encode(STRATEGIES, param.strategy),
+        flags=flag(param.padded, C.MUON_PARAM_PADDED) |
+              flag(param.caller_state, C.MUON_PARAM_CALLER_STATE) |
+              flag(param.master_weights, C.MUON_PARAM_MASTER_WEIGHTS),
+    )
+end

@@ -1,0 +1,202 @@
+const NONFINITE = Choices("nonfinite", "MUON_NONFINITE_")
+const OUTCOMES = Choices("outcome", "MUON_OUTCOME_")
+
+"""
+What a step did.
+
+- `skipped`: whether a non-finite gradient skipped the whole step.
+- `grad_norm`: the global norm, after the loss scale and before clipping.
+- `outcomes`: by name, `:updated`, `:no_grad`, `:partial_grad`, `:nonfinite` or `:skipped`.
+- `num_updated`, `num_exchanges`, `bytes_sent` and `bytes_received`.
+- `seconds`: `total`, `guard`, `pack`, `exchange`, `orthogonalize` and `update`, which overlap.
+"""
+struct StepStats
+    skipped::Bool
+    grad_norm::Float64
+    outcomes::Dict{String,Symbol}
+    num_updated::Int
+    num_exchanges::Int
+    bytes_sent::Int
+    bytes_received::Int
+    seconds::@NamedTuple{total::Float64, guard::Float64, pack::Float64, exchange::Float64,
+                         orthogonalize::Float64, update::Float64}
+end
+
+function Base.show(io::IO, stats::StepStats)
+    print(io, "StepStats(", stats.skipped ? "skipped" : "$(stats.num_updated) updated",
+          ", grad_norm = $(round(stats.grad_norm; sigdigits=4)))")
+end
+
+"Gives `fill(stats)` a struct to fill, and converts it."
+function read_stats(fill::Function, optimizer::Optimizer)::StepStats
+    outcomes = zeros(Int32, length(optimizer.params))
+    filled = Ref(build(C.muon_step_stats, Any[]; outcomes=pointer(outcomes),
+                       num_outcomes=length(outcomes)))
+    fill(filled, outcomes)
+    raw = filled[]
+    return StepStats(
+        raw.skipped != 0, raw.grad_norm,
+        Dict(param.name => decode(OUTCOMES, code) for (param, code) in zip(optimizer.params, outcomes)),
+        raw.num_updated, raw.num_exchanges, raw.bytes_sent, raw.bytes_received,
+        (total=raw.total_seconds, guard=raw.guard_seconds, pack=raw.pack_seconds,
+         exchange=raw.exchange_seconds, orthogonalize=raw.orthogonalize_seconds,
+         update=raw.update_seconds),
+    )
+end
+
+function build_step(
+    optimizer::Optimizer, roots::Vector{Any}, @nospecialize(model), @nospecialize(gradients);
+    early::Bool=false, nonfinite::Symbol=early ? :skip_param : :skip_step, loss_scale::Real=0,
+    max_grad_norm::Real=0, stream::Union{Nothing,Ptr,Integer}=nothing, graph::Bool=false,
+    timed::Bool=false, trees...,
+)::C.muon_step_desc
+    return build(
+        C.muon_step_desc, roots;
+        tensor_fields(optimizer, roots, step_trees(model, gradients; trees...)...)...,
+        groups=build_groups(optimizer.groups, roots), num_groups=length(optimizer.groups),
+        nonfinite=encode(NONFINITE, nonfinite), loss_scale, max_grad_norm, stream,
+        flags=flag(early, C.MUON_STEP_EARLY) | flag(graph, C.MUON_STEP_GRAPH) |
+              flag(timed, C.MUON_STEP_TIMED),
+    )
+end
+
+"""
+    step!(optimizer, model, gradients; options...) -> StepStats
+
+Updates this rank's arrays of `model` in place. `gradients` has the same structure; an array that
+it lacks, or gives as `nothing`, is left as it is. Collective. Other tasks run while it waits.
+
+- `nonfinite`: `:skip_step`, `:skip_param` or `:ignore`.
+- `loss_scale`: divides the gradients. `max_grad_norm`: clips their global norm.
+- `updates`: arrays that receive the amount to add, in which case `model` is only read.
+- `logits`: for QK-clip, each parameter's largest logits, of size `(heads, batch...)`.
+- `momentum`, `variance`, `master`: the state of parameters with `caller_state`.
+- On CUDA: `stream`, `graph` and `timed`. To queue a step without waiting, use [`begin_step`](@ref).
+"""
+function step!(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
+               options...)::StepStats
+    return read_stats(optimizer) do stats, outcomes
+        call_collective(C.muon_optimizer_step, optimizer, stats) do roots
+            push!(roots, outcomes)
+            build_step(optimizer, roots, model, gradients; options...)
+        end
+    end
+end
+
+"""
+    stage!(optimizer, model, gradients; options...)
+
+For a step inside the caller's CUDA graph: prepares it before the capture, or gives a replay new
+hyperparameters. The caller keeps the arrays alive for as long as the graph.
+"""
+function stage!(optimizer::Optimizer, model, gradients; options...)::Nothing
+    roots = Any[]
+    description = Ref(build_step(optimizer, roots, model, gradients; options...))
+    return call(C.muon_optimizer_stage, optimizer, description; roots)
+end
+
+"""
+Work in flight, whose handle keeps the arrays that it uses alive. `wait` and `isready` throw its
+error, if it has one.
+"""
+abstract type Work <: Resource end
+
+"""
+A step in flight. `wait` for it, poll it with `isready`, or `fetch` its [`StepStats`](@ref). Leave
+its arrays alone until then. Closing an unfinished step on several ranks fails the optimizer.
+"""
+struct Step <: Work
+    handle::Handle
+    optimizer::Optimizer
+end
+
+query_entry(::Step)::Function = C.muon_step_query
+wait_entry(::Step)::Function = C.muon_step_wait
+
+function Base.isready(work::Work)::Bool
+    done = Ref{Int32}(0)
+    call(query_entry(work), work, 0, done)
+    return done[] != 0
+end
+
+Base.wait(work::Work)::Nothing = call_blocking(wait_entry(work), work)
+
+function Base.fetch(step::Step)::StepStats
+    return read_stats(step.optimizer) do stats, outcomes
+        call_blocking(C.muon_step_get_stats, step, stats; roots=Any[outcomes])
+    end
+end
+
+function is_running(work::Work)::Bool
+    try
+        return !isready(work)
+    catch error
+        error isa MuonError ? false : rethrow()
+    end
+end
+
+function Base.show(io::IO, work::Work)
+    print(io, nameof(typeof(work)), !isopen(work) ? "(closed)" : is_running(work) ? "(running)" : "(done)")
+end
+
+# Finalizing unfinished work would abort it, so the optimizer holds it until it is done.
+function track(work::Work)::Work
+    push!(filter!(is_running, work.optimizer.pending), work)
+    return work
+end
+
+"""
+    begin_step(optimizer, model, gradients; options...) -> Step
+    begin_step(optimizer; options...) -> Step
+
+Starts a step, with the options of [`step!`](@ref), and returns. Collective. Without a model, each
+bucket is handed over with [`submit!`](@ref) as its gradients become ready; such a step cannot clip,
+and skips single parameters, not the whole step.
+"""
+function begin_step(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
+                    options...)::Step
+    created = Ref{Ptr{C.muon_step}}()
+    roots = start_work(C.muon_step_begin, C.muon_step_wait, C.muon_step_destroy, optimizer,
+                       created) do roots
+        build_step(optimizer, roots, model, gradients; options...)
+    end
+    return track(Step(Handle(created[], C.muon_step_destroy, roots), optimizer))
+end
+
+begin_step(optimizer::Optimizer; options...)::Step =
+    begin_step(optimizer, nothing, nothing; early=true, options...)
+
+"""
+As `call_collective`, for an `entry` that starts work. After bad input the library may still give a
+handle, whose work is to tell the other ranks; that is seen through before the error is thrown.
+"""
+function start_work(describe::Function, entry::Function, wait::Function, destroy::Function,
+                    owner::Resource, created::Ref)::Vector{Any}
+    created[] = C_NULL
+    try
+        return call_collective(describe, entry, owner, created)
+    catch error
+        if !(error isa InterruptException) && created[] != C_NULL
+            on_worker(() -> (wait(created[]); destroy(created[])))
+        end
+        rethrow()
+    end
+end
+
+"""
+    submit!(step, bucket, model, gradients; updates, logits, momentum, variance, master)
+
+Hands a bucket to a step that was begun without a model. It never waits. Arrays of other buckets
+are passed over. After bad input, every rank skips the bucket and hears of it from `wait`.
+"""
+function submit!(step::Step, bucket::Bucket, @nospecialize(model), @nospecialize(gradients);
+                 trees...)::Step
+    (; tensors, num_tensors) = try
+        tensor_fields(step.optimizer, step.handle.roots, step_trees(model, gradients; trees...)...)
+    catch
+        ignore_refusal(() -> call(C.muon_step_submit, step, bucket, C_NULL, -1))
+        rethrow()
+    end
+    call(C.muon_step_submit, step, bucket, tensors, num_tensors)
+    return step
+end

@@ -1,0 +1,90 @@
+# Describing Julia's arrays to the library, without copying those that have strides.
+
+const Wrapper = Union{Transpose,Adjoint,PermutedDimsArray}
+
+function is_strided(@nospecialize(array::Leaf))::Bool
+    array isa Union{StridedArray,DeviceArray} && return true
+    array isa Wrapper && return is_strided(parent(array))
+    return array isa SubArray && is_strided(parent(array)) &&
+           all(index -> index isa Union{Int,AbstractRange{Int}}, parentindices(array))
+end
+
+"The array's address, and whether the host can use it. GPU arrays have their own pointer type."
+function address_of(array::AbstractArray)::Tuple{UInt,Bool}
+    array isa Wrapper && return address_of(parent(array))
+    address = pointer(array)
+    return UInt(address), address isa Ptr
+end
+address_of(array::DeviceArray)::Tuple{UInt,Bool} = (array.address, false)
+
+# Gradients come in many lazy and wider types, and are only read, so a copy is as good.
+function readable(@nospecialize(array::Leaf))::Leaf
+    is_supported(eltype(array)) || array isa DeviceArray || (array = Float32.(array))
+    return is_strided(array) ? array : collect(array)
+end
+
+"`order` lists the array's dimensions as the library should see them."
+function build_tensor(@nospecialize(array::Leaf), param::Int, role::Int32, device::Symbol,
+                      roots::Vector{Any}, order::AbstractVector{Int}=1:ndims(array))::C.muon_tensor
+    is_strided(array) || throw(ArgumentError(
+        "a $(nameof(typeof(array))) has no strides; use an Array, or a view of one by ranges"))
+    dtype = dtype_of(eltype(array))
+    address, on_host = prod(size(array)) == 0 ? (UInt(0), device === :cpu) : address_of(array)
+    on_host == (device === :cpu) || throw(ArgumentError(
+        "the array is in $(on_host ? "host" : "device") memory, but the mesh's device is :$device"))
+    shape = Int64[size(array)[dim] for dim in order]
+    steps = Int64[strides(array)[dim] for dim in order]
+    push!(roots, array, shape, steps)
+    return C.muon_tensor(sizeof(C.muon_tensor), param - 1, role, dtype, Ptr{Cvoid}(address),
+                         pointer(shape), pointer(steps), length(shape), 0)
+end
+
+# The library wants batch dimensions first; Julia has them last.
+logits_order(array::Leaf)::Vector{Int} = [2:ndims(array); 1]
+
+"""
+One array for each parameter that `tree` mentions. A tied parameter's gradients add up, unless they
+are the very same array.
+"""
+function arrays_by_param(optimizer::Optimizer, @nospecialize(tree), is_summed::Bool)::Dict{Int,Any}
+    found = Dict{Int,Vector{Any}}()
+    for (name, array) in leaves(tree)
+        index = find_param(optimizer, name)
+        index == 0 && continue
+        arrays = get!(Vector{Any}, found, index)
+        any(other -> other === array, arrays) || push!(arrays, array)
+        is_summed || length(arrays) == 1 || throw(ArgumentError(
+            "$name is tied to $(optimizer.params[index].name), so both need the same array"))
+    end
+    return Dict{Int,Any}(index => length(arrays) == 1 ? arrays[1] : sum(arrays)
+                         for (index, arrays) in found)
+end
+
+"The tensors of each `role => tree`. Those of the role `input` are gradients, and are only read."
+function tensor_fields(optimizer::Optimizer, roots::Vector{Any}, @nospecialize(trees::Pair...);
+                       input::Symbol=:grad)::NamedTuple
+    tensors = C.muon_tensor[]
+    for (role, tree) in trees
+        isnothing(tree) && continue
+        code = encode(ROLES, role)
+        for (index, array) in arrays_by_param(optimizer, tree, role === input)
+            tensor = about("$(optimizer.params[index].name) ($role)") do
+                usable = role in (input, :logits) ? readable(array) : array
+                order = role === :logits ? logits_order(usable) : 1:ndims(usable)
+                build_tensor(usable, index, code, optimizer.device, roots, order)
+            end
+            push!(tensors, tensor)
+        end
+    end
+    return (; tensors, num_tensors=length(tensors))
+end
+
+"The trees that may accompany a model, by role."
+function state_trees(; momentum=nothing, variance=nothing, master=nothing)::Tuple
+    return (:momentum => momentum, :variance => variance, :master => master)
+end
+
+function step_trees(model, gradients; updates=nothing, logits=nothing, state...)::Tuple
+    return (:weight => model, :grad => gradients, :update => updates, :logits => logits,
+            state_trees(; state...)...)
+end
