@@ -18,6 +18,12 @@ class HostBuffer {
     return data_.get();
   }
 
+  // Gives up the memory without freeing it.
+  std::byte* release() noexcept {
+    capacity_ = 0;
+    return data_.release();
+  }
+
  private:
   std::unique_ptr<std::byte[]> data_;
   int64_t capacity_ = 0;
