@@ -1,0 +1,99 @@
+#include "kernels/cpu/product.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "src/base/numbers.hpp"
+
+namespace muon::cpu {
+namespace {
+
+// A patch's side, in tiles, at which its factors and its target fit the second cache level.
+constexpr int64_t kMaxPatchSide = 12;
+// Products of two tiles that are worth waking a thread for.
+constexpr int64_t kMinPatchWork = 512;
+constexpr int64_t kPatchesPerThread = 8;
+
+#if defined(__x86_64__)
+constexpr uint64_t kFlushBits = 0x8040;  // Flush to zero, and denormals are zero.
+uint64_t float_mode() { return _mm_getcsr(); }
+void set_float_mode(uint64_t mode) { _mm_setcsr(static_cast<unsigned>(mode)); }
+#elif defined(__aarch64__)
+constexpr uint64_t kFlushBits = uint64_t{1} << 24U;
+uint64_t float_mode() {
+  uint64_t mode = 0;
+  asm volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
+}
+void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+constexpr uint64_t kFlushBits = 0;
+uint64_t float_mode() { return 0; }
+void set_float_mode(uint64_t /*mode*/) {}
+#endif
+
+// Square patches over a target; of a symmetric one, those that touch the lower triangle.
+class Patches {
+ public:
+  Patches(const Product& product, int64_t side)
+      : product_(product),
+        side_(side),
+        rows_(ceil_div(product.target.rows, side)),
+        columns_(ceil_div(product.target.columns, side)) {}
+
+  [[nodiscard]] int64_t count() const {
+    return product_.symmetric ? rows_ * (rows_ + 1) / 2 : rows_ * columns_;
+  }
+
+  // The diagonal's patches are half the work, so they come last and even out the threads.
+  [[nodiscard]] Patch operator[](int64_t index) const {
+    if (!product_.symmetric) return at(index / columns_, index % columns_);
+    const int64_t below = count() - rows_;
+    if (index >= below) return at(index - below, index - below);
+    const auto row =
+        static_cast<int64_t>((1 + std::sqrt(8.0 * static_cast<double>(index) + 1)) / 2);
+    return at(row, index - row * (row - 1) / 2);
+  }
+
+ private:
+  [[nodiscard]] Patch at(int64_t row, int64_t column) const {
+    return {row * side_, std::min((row + 1) * side_, product_.target.rows), column * side_,
+            std::min((column + 1) * side_, product_.target.columns)};
+  }
+
+  const Product& product_;
+  int64_t side_;
+  int64_t rows_;
+  int64_t columns_;
+};
+
+int64_t patch_side(const Product& product, int64_t threads) {
+  const auto work_at = [&](int64_t side) {
+    return side * std::min(side, product.target.columns) * product.right.rows;
+  };
+  int64_t side = kMaxPatchSide;
+  while (threads > 1 && side > 2 && work_at(side - 2) >= kMinPatchWork &&
+         Patches(product, side).count() < kPatchesPerThread * threads) {
+    side -= 2;
+  }
+  return side;
+}
+
+}  // namespace
+
+void multiply(const Kernels& kernels, Parallel& parallel, const Product& product) {
+  const Patches patches(product, patch_side(product, parallel.num_threads()));
+  parallel.for_each(patches.count(), [&](int64_t index) {
+    const Patch patch = patches[index];
+    const uint64_t mode = float_mode();
+    set_float_mode(mode | kFlushBits);
+    kernels.multiply(product, patch);
+    set_float_mode(mode);
+  });
+}
+
+}  // namespace muon::cpu

@@ -1,0 +1,243 @@
+// The kernels of isa.hpp, written once over a description of the vector unit:
+//
+//   struct Unit {
+//     using Vector = ...;                    // A vector of floats, whose length divides kSide.
+//     static constexpr int kRows, kPanels;   // The most that the accumulators can cover.
+//     static Vector broadcast(float);
+//     static Vector multiply_add(Vector, Vector, Vector);
+//   };
+//
+// A file defines MUON_SIMD_TARGET before including this, and ends with MUON_SIMD_END. Only the code
+// in between, which has internal linkage, may use the instruction set. A compiler flag would also
+// reach the inline functions of shared headers, and the linker might keep that copy for everyone.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+
+#include "kernels/cpu/isa.hpp"
+
+#define MUON_PRAGMA_TEXT(text) _Pragma(#text)
+#define MUON_PRAGMA(text) MUON_PRAGMA_TEXT(text)
+#define MUON_UNROLL _Pragma("GCC unroll 16")
+
+#if !defined(MUON_SIMD_TARGET)
+#define MUON_SIMD_END
+#elif defined(__clang__)
+MUON_PRAGMA(clang attribute push(__attribute__((target(MUON_SIMD_TARGET))), apply_to = function))
+#define MUON_SIMD_END _Pragma("clang attribute pop")
+#else
+#pragma GCC push_options
+MUON_PRAGMA(GCC target(MUON_SIMD_TARGET))
+#define MUON_SIMD_END _Pragma("GCC pop_options")
+#endif
+
+namespace muon::cpu {
+namespace {
+
+// The tiles of the inner dimension that are summed in one pass. A pass's panels stay in the first
+// cache level, and summing by passes also keeps the rounding error of long sums small.
+inline constexpr int64_t kPassDepth = 12;
+
+// One pass for one row of tiles, at the first of its panels.
+struct Pass {
+  const float* left;
+  const float* right;
+  const float* addend;  // Or null.
+  float* target;
+  int64_t depth;
+  int64_t left_step;    // To the next tile of the inner dimension.
+  int64_t left_next;    // To the left tiles that will be needed after these.
+  int64_t right_panel;  // To the next panel, as is `target_panel`.
+  int64_t target_panel;
+  float alpha;
+  float beta;
+};
+
+template <typename Unit>
+struct Simd {
+  using Vector = typename Unit::Vector;
+  static constexpr int kWidth = sizeof(Vector) / sizeof(float);
+  static constexpr int kPerPanel = kSide / kWidth;
+
+  static Vector load(const float* source) {
+    Vector vector;
+    std::memcpy(&vector, source, sizeof vector);
+    return vector;
+  }
+
+  static constexpr int64_t place(int vector, int64_t panel_stride) {
+    return vector / kPerPanel * panel_stride + vector % kPerPanel * kWidth;
+  }
+
+  // The micro-kernel: kRows rows from `first_row`, across kPanels panels.
+  template <bool kSymmetric, int kPanels, int kRows>
+  [[gnu::noinline]] static void multiply_strip(const Pass& pass, int64_t first_row) {
+    constexpr int kVectors = kPanels * kPerPanel;
+    constexpr int64_t kRowStride = kSymmetric ? 1 : kSide;
+    constexpr int64_t kInnerStride = kSymmetric ? kSide : 1;
+    Vector sums[kRows][kVectors] = {};
+    const float* left = pass.left + first_row * kRowStride;
+    const float* upcoming = pass.left + pass.left_next + first_row * kSide;
+    const float* right = pass.right;
+    for (int64_t tile = 0; tile < pass.depth; ++tile) {
+      MUON_UNROLL
+      for (int row = 0; row < kRows; ++row) __builtin_prefetch(upcoming + row * kSide, 0, 2);
+#pragma GCC unroll 4
+      for (int64_t inner = 0; inner < kSide; ++inner) {
+        Vector factors[kVectors];
+        MUON_UNROLL
+        for (int vector = 0; vector < kVectors; ++vector) {
+          factors[vector] = load(right + inner * kSide + place(vector, pass.right_panel));
+        }
+        MUON_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          const Vector scalar = Unit::broadcast(left[row * kRowStride + inner * kInnerStride]);
+          MUON_UNROLL
+          for (int vector = 0; vector < kVectors; ++vector) {
+            sums[row][vector] = Unit::multiply_add(scalar, factors[vector], sums[row][vector]);
+          }
+        }
+      }
+      left += pass.left_step;
+      upcoming += pass.left_step;
+      right += kTileSize;
+    }
+
+    const Vector alpha = Unit::broadcast(pass.alpha);
+    const Vector beta = Unit::broadcast(pass.beta);
+    const float* const addend = pass.addend;
+    float* const target = pass.target;
+    const int64_t target_panel = pass.target_panel;
+    MUON_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      MUON_UNROLL
+      for (int vector = 0; vector < kVectors; ++vector) {
+        const int64_t offset = (first_row + row) * kSide + place(vector, target_panel);
+        Vector value = alpha * sums[row][vector];
+        if (addend != nullptr) value = Unit::multiply_add(beta, load(addend + offset), value);
+        std::memcpy(target + offset, &value, sizeof value);
+      }
+    }
+  }
+
+  // Cuts the tiles into strips of nearly equal height: 6, 5 and 5 rows for a unit that holds 6.
+  template <bool kSymmetric, int kPanels>
+  static void multiply_tiles(const Pass& pass, int64_t panels) {
+    if constexpr (kPanels > 1) {
+      if (panels < kPanels) {
+        multiply_tiles<kSymmetric, kPanels - 1>(pass, panels);
+        return;
+      }
+    }
+    constexpr int kStrips = (kSide + Unit::kRows - 1) / Unit::kRows;
+    constexpr int kShort = kSide / kStrips;
+    constexpr int kTallRows = kSide % kStrips * (kShort + 1);
+    if constexpr (kTallRows > 0) {
+      for (int64_t row = 0; row < kTallRows; row += kShort + 1) {
+        multiply_strip<kSymmetric, kPanels, kShort + 1>(pass, row);
+      }
+    }
+    for (int64_t row = kTallRows; row < kSide; row += kShort) {
+      multiply_strip<kSymmetric, kPanels, kShort>(pass, row);
+    }
+  }
+
+  static void finish_tile(const Product& product, int64_t row, int64_t column) {
+    float* tile = product.target.tile(row, column);
+    if (product.precision != Dtype::kF32) scale(tile, tile, kTileSize, 1, product.precision);
+    if (!product.symmetric) return;
+    if (row == column) {
+      mirror_within(tile);
+    } else {
+      transpose(tile, kSide, product.target.tile(column, row), kSide);
+    }
+  }
+
+  // Adds the inner dimension's tiles [begin, end) to the patch.
+  template <bool kSymmetric>
+  static void run_pass(const Product& product, const Patch& patch, int64_t begin, int64_t end) {
+    const Register& left = product.left;
+    const Register& addend = begin == 0 ? product.addend : product.target;
+    Pass pass{};
+    pass.depth = end - begin;
+    pass.left_step = kSymmetric ? kTileSize : left.panel_stride();
+    pass.right_panel = product.right.panel_stride();
+    pass.target_panel = product.target.panel_stride();
+    pass.alpha = product.alpha;
+    pass.beta = begin == 0 ? product.beta : 1;
+    const int64_t left_next = kSymmetric ? left.panel_stride() : kTileSize;
+    for (int64_t column = patch.first_column; column < patch.end_column; column += Unit::kPanels) {
+      pass.right = product.right.tile(begin, column);
+      const int64_t first_row = kSymmetric ? std::max(patch.first_row, column) : patch.first_row;
+      for (int64_t row = first_row; row < patch.end_row; ++row) {
+        const int64_t limit = kSymmetric ? std::min(patch.end_column, row + 1) : patch.end_column;
+        const int64_t panels = std::min<int64_t>(Unit::kPanels, limit - column);
+        pass.left = kSymmetric ? left.tile(begin, row) : left.tile(row, begin);
+        pass.left_next = row + 1 < patch.end_row ? left_next : 0;
+        pass.addend = addend.data != nullptr ? addend.tile(row, column) : nullptr;
+        pass.target = product.target.tile(row, column);
+        multiply_tiles<kSymmetric, Unit::kPanels>(pass, panels);
+        if (end < product.right.rows) continue;
+        for (int64_t panel = 0; panel < panels; ++panel) finish_tile(product, row, column + panel);
+      }
+    }
+  }
+
+  static void multiply(const Product& product, const Patch& patch) {
+    const int64_t depth = product.right.rows;
+    const int64_t passes = (depth + kPassDepth - 1) / kPassDepth;
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t begin = depth * pass / passes;
+      const int64_t end = depth * (pass + 1) / passes;
+      if (product.symmetric) {
+        run_pass<true>(product, patch, begin, end);
+      } else {
+        run_pass<false>(product, patch, begin, end);
+      }
+    }
+  }
+
+  static double dot(const float* left, const float* right, int64_t count) {
+    double sums[kSide] = {};
+    const int64_t whole = count - count % kSide;
+    for (int64_t start = 0; start < whole; start += kSide) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kSide; ++i) {
+        sums[i] += static_cast<double>(left[start + i]) * right[start + i];
+      }
+    }
+    double total = 0;
+    for (int64_t i = whole; i < count; ++i) total += static_cast<double>(left[i]) * right[i];
+    for (const double sum : sums) total += sum;
+    return total;
+  }
+
+  [[gnu::noinline]] static void scale(const float* source, float* target, int64_t count,
+                                      double factor, Dtype precision) {
+    for (int64_t i = 0; i < count; ++i) target[i] = static_cast<float>(source[i] * factor);
+    if (precision == Dtype::kBf16) {
+      for (int64_t i = 0; i < count; ++i) target[i] = from_bf16(to_bf16(target[i]));
+    } else if (precision == Dtype::kF16) {
+      for (int64_t i = 0; i < count; ++i) target[i] = from_f16(to_f16(target[i]));
+    }
+  }
+
+  static constexpr Kernels kKernels{multiply, dot, scale};
+};
+
+// A unit in the compiler's own vectors, which it lowers to whatever the machine has.
+template <typename AnyVector, int kMaxRows, int kMaxPanels>
+struct GenericUnit {
+  using Vector = AnyVector;
+  static constexpr int kRows = kMaxRows;
+  static constexpr int kPanels = kMaxPanels;
+  static Vector broadcast(float value) { return value - Vector{}; }
+  static Vector multiply_add(Vector left, Vector right, Vector addend) {
+    return left * right + addend;
+  }
+};
+
+}  // namespace
+}  // namespace muon::cpu

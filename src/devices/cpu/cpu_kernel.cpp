@@ -1,0 +1,262 @@
+#include "src/devices/cpu/cpu_kernel.hpp"
+
+#include <algorithm>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "kernels/common/guard.hpp"
+#include "kernels/cpu/elementwise.hpp"
+#include "kernels/cpu/program.hpp"
+#include "src/plan/profile.hpp"
+
+namespace muon::cpu {
+namespace {
+
+static_assert(kCpuProfile.padding % kSide == 0 && kCpuProfile.widens);
+static_assert(lane_of(kCpuProfile, Dtype::kF32, 1, 1).sums_bytes >= kMaxPartialSums * 8);
+
+// Elements that are worth waking a thread for.
+constexpr int64_t kTaskElements = int64_t{1} << 16;
+
+// The blocks of an operation's routes, in tasks that depend on the routes alone.
+class Pieces {
+ public:
+  struct Piece {
+    size_t route;
+    int64_t begin;
+    int64_t end;
+  };
+
+  template <typename AnyRoute, typename TilingOf>
+  Pieces(const std::vector<AnyRoute>& routes, const TilingOf& tiling_of) {
+    int64_t elements = 0;
+    for (size_t route = 0; route < routes.size(); ++route) {
+      const Tiling& tiling = tilings_.emplace_back(tiling_of(routes[route]));
+      const int64_t length = kTaskElements / tiling.block_size();
+      for (int64_t begin = 0; begin < tiling.num_blocks(); begin += length) {
+        pieces_.push_back({route, begin, std::min(begin + length, tiling.num_blocks())});
+      }
+      elements += elements_of(routes[route]);
+    }
+    seats_ = ceil_div(elements, kTaskElements);
+  }
+
+  [[nodiscard]] const std::vector<Piece>& all() const { return pieces_; }
+
+  template <typename Visit>
+  void for_each(Parallel& parallel, const Visit& visit) const {
+    parallel.for_each(std::ssize(pieces_), seats_,
+                      [&](int64_t index, int64_t /*seat*/) { visit(pieces_[index], index); });
+  }
+
+  template <typename Visit>
+  void for_each_site(const Piece& piece, const Visit& visit) const {
+    for (int64_t block = piece.begin; block < piece.end; ++block) {
+      visit(tilings_[piece.route].site(block));
+    }
+  }
+
+ private:
+  std::vector<Tiling> tilings_;
+  std::vector<Piece> pieces_;
+  int64_t seats_ = 1;
+};
+
+using Piece = Pieces::Piece;
+
+class ScanKernel final : public CpuKernel {
+ public:
+  ScanKernel(Scan work, const Memory& memory)
+      : work_(std::move(work)),
+        memory_(memory),
+        pieces_(work_.routes,
+                [](const Route& route) { return Tiling(route.extent, {&route.grad}); }),
+        squares_(pieces_.all().size()) {}
+
+  void run(const Kernels& kernels, Parallel& parallel) noexcept override {
+    const Binding* bindings = memory_.at<Binding>(Space::kArguments);
+    pieces_.for_each(parallel, [&](const Piece& piece, int64_t index) {
+      const Route& route = work_.routes[piece.route];
+      const TensorRef& grad = bindings[route.slot].grad;
+      double sum = 0;
+      if (grad.data != nullptr) {
+        pieces_.for_each_site(piece, [&](const Site& site) {
+          sum += sum_squares(kernels, site.in(grad, route.grad));
+        });
+      }
+      squares_[index] = sum;
+    });
+
+    size_t index = 0;
+    for (int32_t slot = work_.begin; slot < work_.end; ++slot) {
+      double squares = 0;
+      while (index < squares_.size() && work_.routes[pieces_.all()[index].route].slot == slot) {
+        squares += squares_[index++];
+      }
+      const Binding& binding = bindings[slot];
+      memory_.at<Vote>(Space::kVotes)[slot] = cast_vote(binding, squares);
+      for (int32_t head = 0; head < binding.num_logits; ++head) {
+        memory_.at<float>(Space::kLogits)[binding.first_logit + head] = cast_logit(binding, head);
+      }
+    }
+  }
+
+ private:
+  Scan work_;
+  Memory memory_;
+  Pieces pieces_;
+  std::vector<double> squares_;
+};
+
+class DecideKernel final : public CpuKernel {
+ public:
+  DecideKernel(const Decide& work, const Memory& memory) : work_(work), memory_(memory) {}
+
+  void run(const Kernels& /*kernels*/, Parallel& /*parallel*/) noexcept override {
+    const Binding* bindings = memory_.at<Binding>(Space::kArguments);
+    const Vote* votes = memory_.at<Vote>(Space::kVotes);
+    auto* outcomes = memory_.at<Outcome>(Space::kOutcomes);
+    Tally tally;
+    for (int32_t slot = work_.begin; slot < work_.end; ++slot) {
+      outcomes[slot] = judge(votes[slot], bindings[slot].rule, work_.num_ranks);
+      tally = combine(tally, tally_of(outcomes[slot]));
+    }
+    for (int32_t slot = work_.begin; slot < work_.end; ++slot) {
+      memory_.at<Decision>(Space::kDecisions)[slot] = decide(
+          bindings[slot].rule, tally, outcomes[slot], memory_.at<int64_t>(Space::kCounts)[slot]);
+    }
+  }
+
+ private:
+  Decide work_;
+  Memory memory_;
+};
+
+// Pack, Unpack and AdamW.
+template <typename Operation>
+class UpdateKernel final : public CpuKernel {
+ public:
+  UpdateKernel(const Operation& work, const Memory& memory)
+      : routes_(work.routes), memory_(memory), pieces_(routes_, tiling_of) {
+    if constexpr (!std::is_same_v<Operation, AdamW>) {
+      workspace_ = {memory.at(Space::kWorkspace), work.wire};
+    }
+  }
+
+  void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
+    pieces_.for_each(parallel, [&](const Piece& piece, int64_t /*index*/) {
+      const Route& route = routes_[piece.route];
+      const RouteStep step{route, memory_.at<Binding>(Space::kArguments)[route.slot],
+                           memory_.at<Decision>(Space::kDecisions)[route.slot], workspace_};
+      if constexpr (std::is_same_v<Operation, Pack>) {
+        pieces_.for_each_site(piece, [&](const Site& site) { pack(step, site); });
+      } else {
+        const auto update = std::is_same_v<Operation, Unpack> ? unpack : adamw;
+        const Change change =
+            step.decision.action == Action::kUpdate
+                ? change_of(step.binding.rule, route, memory_.at<float>(Space::kLogits))
+                : Change{};
+        pieces_.for_each_site(piece, [&](const Site& site) { update(step, change, site); });
+      }
+    });
+  }
+
+ private:
+  static Tiling tiling_of(const Route& route) {
+    return {route.extent, {&route.update, &route.state, &route.grad, &route.buffer}};
+  }
+
+  std::vector<Route> routes_;
+  Memory memory_;
+  Pieces pieces_;
+  TensorRef workspace_;
+};
+
+class CopyKernel final : public CpuKernel {
+ public:
+  CopyKernel(Copy work, const Memory& memory)
+      : work_(std::move(work)), memory_(memory), pieces_(work_.routes, [](const CopyRoute& route) {
+          return Tiling(route.extent, {&route.source});
+        }) {}
+
+  void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
+    if (work_.vetoable && memory_.at<Vote>(Space::kVotes)->refusals > 0) return;
+    pieces_.for_each(parallel, [&](const Piece& piece, int64_t /*index*/) {
+      const CopyRoute& route = work_.routes[piece.route];
+      const TensorRef source = tensor(route.source_tensor);
+      const TensorRef target = tensor(route.target_tensor);
+      if (source.data == nullptr || target.data == nullptr) return;
+      pieces_.for_each_site(piece, [&](const Site& site) {
+        copy_scaled(site.in(source, route.source), site.in(target, route.target), route.scale);
+      });
+    });
+  }
+
+ private:
+  [[nodiscard]] TensorRef tensor(int32_t index) const {
+    if (index == kInWorkspace) return {memory_.at(Space::kWorkspace), work_.wire};
+    return memory_.at<TensorRef>(Space::kArguments)[index];
+  }
+
+  Copy work_;
+  Memory memory_;
+  Pieces pieces_;
+};
+
+// Each thread takes whole matrices while there are matrices and lanes left, and keeps its lane,
+// which is then in its cache. The other threads join in the products of those that are running.
+class OrthogonalizeKernel final : public CpuKernel {
+ public:
+  OrthogonalizeKernel(Orthogonalize work, const Memory& memory)
+      : work_(std::move(work)), workspace_(memory.at(Space::kWorkspace)) {}
+
+  void run(const Kernels& kernels, Parallel& parallel) noexcept override {
+    if (work_.rows == 0 || work_.columns == 0) return;
+    const int64_t lane_bytes = lane_of(kCpuProfile, work_.precision, work_.n(), work_.m()).bytes();
+    parallel.for_each(work_.count, work_.lanes, [&](int64_t index, int64_t seat) {
+      const Block matrix{.data = workspace_ + work_.offset + index * work_.stride,
+                         .dtype = work_.wire,
+                         .rows = work_.m(),
+                         .columns = work_.n(),
+                         .row_stride = work_.transposed ? work_.columns : 1,
+                         .column_stride = work_.transposed ? 1 : work_.columns};
+      run_program(kernels, parallel, work_.program,
+                  {.matrix = matrix,
+                   .precision = work_.precision,
+                   .lane = workspace_ + work_.scratch + seat * lane_bytes,
+                   .shared = workspace_ + work_.shared});
+    });
+  }
+
+ private:
+  Orthogonalize work_;
+  std::byte* workspace_;
+};
+
+struct Preparer {
+  using Result = std::unique_ptr<CpuKernel>;
+
+  Result operator()(const Scan& work) const { return std::make_unique<ScanKernel>(work, memory); }
+  Result operator()(const Copy& work) const { return std::make_unique<CopyKernel>(work, memory); }
+  Result operator()(const Decide& work) const {
+    return std::make_unique<DecideKernel>(work, memory);
+  }
+  Result operator()(const Orthogonalize& work) const {
+    return std::make_unique<OrthogonalizeKernel>(work, memory);
+  }
+  template <typename Operation>
+  Result operator()(const Operation& work) const {
+    return std::make_unique<UpdateKernel<Operation>>(work, memory);
+  }
+
+  const Memory& memory;
+};
+
+}  // namespace
+
+std::unique_ptr<CpuKernel> prepare_kernel(const Work& work, const Memory& memory) {
+  return std::visit(Preparer{memory}, work);
+}
+
+}  // namespace muon::cpu
