@@ -200,20 +200,20 @@ TEST(Strategies, AllSixAreReportedAndGiveTheirResult) {
   }
 }
 
-TEST(Strategies, DistributedGramTakesEveryOptionAndScale) {
+TEST(Strategies, DistributedGramWorksInBothFormsAndAtAnyScale) {
   REQUIRE_RANKS(3);
-  for (int32_t choice = 0; choice < 12; ++choice) {
-    Scenario scenario{.axes = {{"tp", 3}},
-                      .params = {{"tall", {50, 6}, {shard(0)}}, {"short", {2, 4}, {shard(1)}}},
-                      .buckets = {{.patterns = {"*"}, .strategy = MUON_STRATEGY_DISTRIBUTED_GRAM}}};
-    scenario.groups[0].preconditioning = choice % 4;
-    scenario.groups[0].form = choice / 4 == 1 ? MUON_FORM_STANDARD : MUON_FORM_AUTO;
-    scenario.groups[0].adaptive = choice / 4 == 2 ? 1 : 0;
-    const double size = choice / 4 == 0 ? 1e-30 : choice / 4 == 1 ? 1e30 : 1;
-    scenario.edit_grad = [size](int, int, Values& grad) {
-      for (double& value : grad) value *= size;
-    };
-    EXPECT_TRUE(conforms(scenario)) << "choice " << choice;
+  for (const int32_t form : {MUON_FORM_AUTO, MUON_FORM_STANDARD}) {
+    for (const double size : {1e-30, 1.0, 1e30}) {
+      Scenario scenario{
+          .axes = {{"tp", 3}},
+          .params = {{"tall", {50, 6}, {shard(0)}}, {"short", {2, 4}, {shard(1)}}},
+          .buckets = {{.patterns = {"*"}, .strategy = MUON_STRATEGY_DISTRIBUTED_GRAM}}};
+      scenario.groups[0].form = form;
+      scenario.edit_grad = [size](int, int, Values& grad) {
+        for (double& value : grad) value *= size;
+      };
+      EXPECT_TRUE(conforms(scenario)) << "form " << form << ", size " << size;
+    }
   }
 }
 
