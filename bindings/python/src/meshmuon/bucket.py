@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._arrays import Arrays, stream_address
@@ -75,7 +75,7 @@ class Bucket(Handle):
     def _start(
         self,
         function: Callable[[Any, Any], Any],
-        arrays: dict[str, Arrays | None],
+        arrays: Mapping[str, Arrays],
         written: str,
         mesh: Mesh | None,
         dtype: Any,

@@ -67,7 +67,7 @@ class Group:
 
     def __post_init__(self) -> None:
         if not isinstance(self.coefficients, str):
-            object.__setattr__(self, "coefficients", _rows(self.coefficients))
+            object.__setattr__(self, "coefficients", coefficient_rows(self.coefficients))
 
     @classmethod
     def preset(
@@ -98,7 +98,7 @@ class Group:
             assign(struct, table=table, coefficients=values, num_coefficients=len(rows))
 
 
-def _rows(coefficients: Any) -> tuple[tuple[float, ...], ...]:
+def coefficient_rows(coefficients: Any) -> tuple[tuple[float, ...], ...]:
     try:
         try:
             rows = tuple(tuple(map(float, row)) for row in coefficients)

@@ -10,7 +10,7 @@ from .params import Box
 
 
 def read_fields(kind: Any, struct: Any, **converted: Any) -> Any:
-    """A dataclass whose fields are the struct's fields of the same names, apart from those given."""
+    """A dataclass with the struct's fields of the same names, apart from those given."""
     names = (field.name for field in fields(kind) if field.name not in converted)
     return kind(**{name: getattr(struct, name) for name in names}, **converted)
 

@@ -103,7 +103,7 @@ class Step(_Pending):
         try:
             table = self._optimizer._borrow_for_step(self._stream, weights, grads, **others)
         except Exception:
-            # The other ranks wait for this bucket, so it goes in, as input that the library refuses.
+            # The other ranks wait for this bucket, so it goes in, as input that is refused.
             with contextlib.suppress(MuonError):
                 capi.muon_step_submit(self._handle, bucket._handle, None, -1)
             self._awaited.discard(bucket.index)

@@ -1,0 +1,119 @@
+"""Which ranks share a parameter, and how it is divided among them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..mesh import Mesh
+from ..params import Param, Placement, Replicate, Shard, StridedShard
+from .tensors import is_dtensor
+
+
+class Sharding:
+    """Reads each parameter's layout from the tensor itself.
+
+    With no `ranks`, a DTensor is shared by the ranks of its device mesh and a plain tensor by
+    nobody. With `ranks`, those share everything: whatever is not sharded among them is replicated.
+
+    A framework that shards plain tensors overrides `place`, and passes the object to `Muon`.
+    """
+
+    def __init__(self, ranks: Sequence[int] | None = None) -> None:
+        self.ranks = None if ranks is None else tuple(ranks)
+
+    @classmethod
+    def over(cls, group: Any) -> Sharding:
+        """For a process group, a device mesh or None."""
+        if group is None:
+            return cls()
+        if isinstance(group, dist.device_mesh.DeviceMesh):
+            return cls(sorted(group.mesh.flatten().tolist()))
+        if not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"process_group must be a ProcessGroup or a DeviceMesh, not {group!r}")
+        return cls(dist.get_process_group_ranks(group))
+
+    def ranks_of(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
+        """The global ranks that step this parameter together; () alone; None if it is elsewhere.
+
+        All of them must hold the same parameters under this answer, in the same order.
+        """
+        if self.ranks is not None:
+            return self.ranks
+        if not is_dtensor(tensor):
+            return ()
+        device_mesh = tensor.device_mesh
+        if device_mesh.get_coordinate() is None:
+            return None
+        return tuple(sorted(device_mesh.mesh.flatten().tolist()))
+
+    def place(self, tensor: torch.Tensor, param: Param, ranks: Ranks) -> Param:
+        """Adds the mesh and placements to `param`, which has the tensor's shape and is replicated.
+
+        Its mesh must be `ranks.mesh` or a relative, such as one from `ranks.arrange`.
+        """
+        if not is_dtensor(tensor):
+            return param
+        placements = [_placement(placement) for placement in tensor.placements]
+        return dataclasses.replace(param, mesh=ranks.of(tensor.device_mesh), placements=placements)
+
+
+class Ranks:
+    """Connected ranks: `mesh`, whose rank `i` is global rank `members[i]`, and its relatives."""
+
+    def __init__(self, mesh: Mesh, members: Sequence[int]) -> None:
+        self.mesh = mesh
+        self.members = tuple(members)
+        self._arranged: dict[Any, Mesh] = {}
+
+    def arrange(self, axes: dict[str, int], slices: Sequence[Sequence[int]]) -> Mesh:
+        """This rank's slice, where each of `slices` lists global ranks row-major along `axes`.
+
+        Slices that lie outside these ranks are passed over, and the rest must cover them.
+        """
+        numbers = {rank: number for number, rank in enumerate(self.members)}
+        inside = sorted(list(ranks) for ranks in slices if numbers.keys() >= set(ranks))
+        order = [numbers[rank] for ranks in inside for rank in ranks]
+        if sorted(order) != list(range(len(numbers))):
+            raise ValueError(
+                f"its mesh, {axes}, does not tile the process group's ranks {list(self.members)}; "
+                "give a group that is made of whole copies of that mesh, or none"
+            )
+        if len(inside) == 1:
+            return self.mesh.reshape(axes, ranks=order)
+        return self.mesh.reshape({"_slice": len(inside), **axes}, ranks=order).select(*axes)
+
+    def of(self, device_mesh: Any) -> Mesh:
+        """A `DeviceMesh` as a mesh. Unnamed axes are called dim0, dim1 and so on."""
+        if device_mesh not in self._arranged:
+            shape = tuple(device_mesh.shape)
+            names = device_mesh.mesh_dim_names or [f"dim{axis}" for axis in range(len(shape))]
+            if math.prod(shape) == len(self.members):
+                table = device_mesh.mesh
+            else:
+                table = _all_slices(device_mesh)
+            slices = table.reshape(-1, math.prod(shape)).tolist()
+            self._arranged[device_mesh] = self.arrange(dict(zip(names, shape, strict=True)), slices)
+        return self._arranged[device_mesh]
+
+
+def _all_slices(device_mesh: Any) -> torch.Tensor:
+    """A sub-mesh shows only its own ranks, but knows the other slices of its parent."""
+    if hasattr(device_mesh, "_rank_map"):
+        return torch.as_tensor(device_mesh._layout.remap_to_tensor(device_mesh._rank_map))
+    return torch.as_tensor(device_mesh.mesh)
+
+
+def _placement(placement: Any) -> Placement:
+    if hasattr(placement, "split_factor"):
+        return StridedShard(placement.dim, int(placement.split_factor))
+    if placement.is_shard():
+        return Shard(placement.dim)
+    if placement.is_replicate():
+        return Replicate()
+    raise ValueError(f"it is placed as {placement}; a parameter must be sharded or replicated")

@@ -1,0 +1,92 @@
+"""Gets at the memory behind PyTorch's tensors and their subclasses."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+def dtensors() -> Any:
+    """`torch.distributed.tensor`, which is slow to import, if anything has imported it."""
+    return sys.modules.get("torch.distributed.tensor")
+
+
+def is_dtensor(tensor: Any) -> TypeGuard[DTensor]:
+    module = dtensors()
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The ordinary tensor that holds this rank's elements."""
+    while type(tensor) not in PLAIN_TYPES:
+        if hasattr(tensor, "_local_tensor"):
+            tensor = tensor._local_tensor
+        elif hasattr(tensor, "trigger_wait"):  # The result of a collective that may still run.
+            tensor = tensor.trigger_wait()
+        elif hasattr(tensor, "__tensor_flatten__"):
+            tensor = _wrapped(tensor)
+        else:
+            break
+    return tensor
+
+
+def _wrapped(tensor: Any) -> torch.Tensor:
+    """What a wrapper such as a float8 training weight stands for, if that is one like tensor."""
+    inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
+    alike = [part for part in inner if (part.shape, part.dtype) == (tensor.shape, tensor.dtype)]
+    if len(alike) != 1:
+        raise TypeError(f"a {type(tensor).__name__} does not store its elements as a plain tensor")
+    return alike[0]
+
+
+def local_grad(param: Any, grad: Any) -> torch.Tensor:
+    """This rank's elements of a gradient, in its parameter's layout. Collective if they differ."""
+    if is_dtensor(param):
+        if not is_dtensor(grad):
+            raise TypeError("it is a DTensor, but its gradient is a plain tensor")
+        ours, theirs = param._spec, grad._spec
+        if theirs.mesh is not ours.mesh and theirs.mesh != ours.mesh:
+            raise ValueError(f"it is on {ours.mesh}, but its gradient is on {theirs.mesh}")
+        if theirs.placements != ours.placements:
+            grad = grad.redistribute(placements=ours.placements)
+    grad = local(grad)
+    if grad.layout is not torch.strided:
+        raise RuntimeError("Muon does not support sparse gradients")
+    return grad.resolve_neg() if grad.is_neg() else grad
+
+
+def zeros_like(param: Any, dtype: torch.dtype) -> torch.Tensor:
+    """State for a parameter: in its layout, and of no other subclass than DTensor."""
+    zeros = torch.zeros_like(local(param), dtype=dtype, memory_format=torch.preserve_format)
+    if not is_dtensor(param):
+        return zeros
+    return dtensors().DTensor.from_local(
+        zeros, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
+    )
+
+
+def copy_like(param: Any, value: Any, dtype: torch.dtype) -> torch.Tensor:
+    """A copy of saved state, whole or sharded, in its parameter's layout and on its device."""
+    if value.shape != param.shape:
+        raise ValueError(f"it has shape {tuple(param.shape)}, but its state {tuple(value.shape)}")
+    value = value.detach()
+    if is_dtensor(value) and not (is_dtensor(param) and value.device_mesh == param.device_mesh):
+        value = value.full_tensor()
+    if is_dtensor(value):
+        value = value.redistribute(placements=param.placements)
+    elif is_dtensor(param):
+        value = dtensors().distribute_tensor(
+            value, param.device_mesh, param.placements, src_data_rank=None
+        )
+    state = zeros_like(param, dtype)
+    if local(state).numel():
+        local(state).copy_(local(value))
+    return state
