@@ -19,10 +19,11 @@ MAY_USE = {
     "kernels/cpu": ["kernels/common"],
     "kernels/cuda": ["kernels/common"],
     "src/layout": ["kernels/common"],
-    "src/plan": ["src/layout"],
+    "src/plan/profile.hpp": ["kernels/common"],  # A device's rates, which it reports to the plan.
+    "src/plan": ["src/layout", "src/plan/profile.hpp"],
     "src/schedule": ["src/plan", "interfaces"],
     "src/runtime": ["src/schedule"],
-    "interfaces": ["kernels/common"],
+    "interfaces": ["src/plan/profile.hpp"],
     "src/devices/cpu": ["interfaces", "kernels/cpu"],
     "src/devices/cuda": ["interfaces", "kernels/cuda"],
     "src/transports/common": ["interfaces"],
@@ -55,7 +56,7 @@ INTERFACES = {
 def part_of(path):
     if path in INTERFACES:
         return "interfaces"
-    return next((part for part in MAY_USE if path.startswith(part + "/")), None)
+    return next((part for part in MAY_USE if f"{path}/".startswith(f"{part}/")), None)
 
 
 def reachable(part):
