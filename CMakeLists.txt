@@ -16,6 +16,7 @@ set(MUON_SANITIZE "" CACHE STRING "Build with a sanitizer: address (with undefin
 include(GNUInstallDirs)
 include(cmake/Toolchain.cmake)
 include(cmake/Targets.cmake)
+include(cmake/Cuda.cmake)
 if(MUON_BUILD_TESTS)
   enable_testing()
   include(cmake/Testing.cmake)

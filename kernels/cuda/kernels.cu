@@ -1,0 +1,34 @@
+// Compiles each kernel for the GPU.
+#include "kernels/cuda/kernels.hpp"
+
+namespace muon::cuda {
+
+struct GpuBlock {
+  [[nodiscard]] MUON_DEVICE uint32_t index() const { return blockIdx.x; }
+  [[nodiscard]] MUON_DEVICE uint32_t lane() const { return blockIdx.y; }
+
+  template <typename Body>
+  MUON_DEVICE void each(const Body& body) const {
+    body(static_cast<int>(threadIdx.x));
+    __syncthreads();
+  }
+};
+
+template <typename AnyKernel>
+__global__ void __launch_bounds__(kThreads) run_kernel(const __grid_constant__ AnyKernel kernel) {
+  // Raw bytes, because shared memory cannot have initialisers.
+  using Shared = typename AnyKernel::Shared;
+  __shared__ alignas(Shared) unsigned char storage[sizeof(Shared)];
+  GpuBlock block;
+  kernel.run(block, *reinterpret_cast<Shared*>(storage));
+}
+
+template <typename AnyKernel>
+const void* entry_of() {
+  return reinterpret_cast<const void*>(&run_kernel<AnyKernel>);
+}
+
+#define MUON_INSTANTIATE(AnyKernel) template const void* entry_of<AnyKernel>();
+MUON_FOR_EACH_KERNEL(MUON_INSTANTIATE)
+
+}  // namespace muon::cuda

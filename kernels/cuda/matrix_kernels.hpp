@@ -1,0 +1,221 @@
+// Everything in a Newton-Schulz program but its products. The grid's lanes are the matrices of a
+// batch, and a matrix is dimensions 2 and 3 of a block.
+#pragma once
+
+#include "kernels/common/program.hpp"
+#include "kernels/cuda/tiling.hpp"
+
+namespace muon::cuda {
+
+// Matrices of one shape, evenly spaced.
+struct Matrices {
+  std::byte* data = nullptr;
+  int64_t lane_bytes = 0;
+  int64_t row_stride = 0;
+  int64_t column_stride = 1;
+  Dtype dtype = Dtype::kF32;
+
+  [[nodiscard]] MUON_DEVICE Operand at(uint32_t lane) const {
+    return {data + lane * lane_bytes, {0, 0, row_stride, column_stride}, dtype};
+  }
+
+  [[nodiscard]] MUON_HOST_DEVICE Matrices transposed() const {
+    return {data, lane_bytes, column_stride, row_stride, dtype};
+  }
+};
+
+// Each lane's doubles: two lists of partial sums, two scalars, and a factor for each row.
+struct Sums {
+  static constexpr int kMaxParts = 504;
+  static constexpr int kFirstParts = 0;
+  static constexpr int kSecondParts = kMaxParts;
+  static constexpr int kNorm = 2 * kMaxParts;
+  static constexpr int kFactor = kNorm + 1;
+  static constexpr int kRowFactors = 1024;
+
+  double* data = nullptr;
+  int64_t lane_stride = 0;
+
+  [[nodiscard]] MUON_DEVICE double* at(uint32_t lane) const { return data + lane * lane_stride; }
+};
+
+// Block i of `parts` sums every `parts`-th tile's terms into entry `first_part` + i.
+struct SumKernel {
+  using Shared = Parts<double>;
+  enum class Terms : uint8_t { kElements, kSquares, kProducts };
+
+  Tiling tiling;
+  Terms terms = Terms::kSquares;
+  Matrices left;
+  Matrices right;
+  Sums sums;
+  uint32_t first_part = 0;
+  uint32_t parts = 0;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& shared) const {
+    const double total = reduce(block, shared, [&](int thread) {
+      double sum = 0;
+      for (uint32_t tile = block.index(); tile < tiling.count(); tile += parts) {
+        for_chunks(tiling, corner_of(tiling, tile), thread, [&](const Place& place) {
+          const Chunk first = read(left.at(block.lane()), place);
+          Chunk second = first;
+          if (terms == Terms::kElements) second = {{1, 1, 1, 1, 1, 1, 1, 1}};
+          if (terms == Terms::kProducts) second = read(right.at(block.lane()), place);
+          sum = add_products(sum, first, second);
+        });
+      }
+      return sum;
+    });
+    block.each([&](int thread) {
+      if (thread == 0) store(sums.at(block.lane()) + first_part + block.index(), total);
+    });
+  }
+};
+
+// One block for each lane turns partial sums into the factor by which its instruction scales.
+struct FactorKernel {
+  struct Shared {
+    Parts<double> first, second;
+  };
+
+  Instruction instruction;
+  Sums sums;
+  uint32_t first_parts = 0;
+  uint32_t second_parts = 0;
+  double* shared_sum = nullptr;
+
+  [[nodiscard]] MUON_DEVICE double factor_of(double first, double second, double* own) const {
+    switch (instruction.opcode) {
+      case Opcode::kLoad:
+      case Opcode::kLoadSummed: {
+        const double norm = sqrt(instruction.opcode == Opcode::kLoad ? first : load(shared_sum));
+        store(own + Sums::kNorm, norm);
+        return load_factor(instruction, norm);
+      }
+      case Opcode::kUnitTrace:
+        return first > 0 ? instruction.alpha / first : 0;
+      case Opcode::kRescale: {
+        const double quotient = second > 0 ? first / second : 0;
+        const bool spectral = instruction.mode == MUON_PRECONDITION_SPECTRAL;
+        return rescale_factor(instruction, spectral ? quotient : sqrt(first),
+                              load(own + Sums::kNorm));
+      }
+      default:
+        return instruction.alpha * first;
+    }
+  }
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& shared) const {
+    double* own = sums.at(block.lane());
+    const double first = sum_of(block, shared.first, own + Sums::kFirstParts, first_parts);
+    const double second = sum_of(block, shared.second, own + Sums::kSecondParts, second_parts);
+    block.each([&](int thread) {
+      if (thread != 0) return;
+      if (instruction.opcode == Opcode::kSumSquares) {
+        store(shared_sum, first);
+      } else {
+        store(own + Sums::kFactor, factor_of(first, second, own));
+      }
+    });
+  }
+};
+
+// One block for each row finds that row's factor for MUON_PRECONDITION_AOL.
+struct RowFactorKernel {
+  using Shared = Parts<double>;
+
+  Instruction instruction;
+  Matrices gram;
+  int64_t n = 0;
+  Sums sums;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& shared) const {
+    const double total = reduce(block, shared, [&](int thread) {
+      double sum = 0;
+      for (int64_t column = thread * kChunk; column < n; column += kThreads * kChunk) {
+        const Place place{{0, 0, block.index(), column}, chunk_count(n - column)};
+        const Chunk chunk = read(gram.at(block.lane()), place);
+        MUON_UNROLL
+        for (const float value : chunk.value) sum += fabsf(value);
+      }
+      return sum;
+    });
+    block.each([&](int thread) {
+      if (thread != 0) return;
+      double* own = sums.at(block.lane());
+      store(own + Sums::kRowFactors + block.index(),
+            rescale_factor(instruction, total, load(own + Sums::kNorm)));
+    });
+  }
+};
+
+// target = factor * source + diagonal * I within `rows` x `columns`, and zero in the rest of the
+// tiling, which is a register's padding. Products then keep that padding zero.
+struct ScaleKernel {
+  using Shared = NoShared;
+  enum class Factor : uint8_t { kAlpha, kOfLane, kOfRow };
+
+  Tiling tiling;
+  Matrices target;
+  Matrices source;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Factor factor = Factor::kAlpha;
+  float alpha = 1;
+  float diagonal = 0;
+  Sums sums;
+
+  [[nodiscard]] MUON_DEVICE double factor_of(uint32_t lane, int64_t row) const {
+    if (factor == Factor::kAlpha) return alpha;
+    if (factor == Factor::kOfLane) return load(sums.at(lane) + Sums::kFactor);
+    return load(sums.at(lane) + Sums::kRowFactors + row);
+  }
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& /*shared*/) const {
+    block.each([&](int thread) {
+      for_chunks(tiling, corner_of(tiling, block.index()), thread, [&](const Place& place) {
+        const int64_t row = place.index[2];
+        Place inside = place;
+        inside.count = row < rows ? chunk_count(columns - place.index[3]) : 0;
+        const double scale = inside.count > 0 ? factor_of(block.lane(), row) : 0;
+        Chunk chunk = read(source.at(block.lane()), inside);
+        MUON_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          auto value = static_cast<float>(scale * chunk.value[i]);
+          if (diagonal != 0 && place.index[3] + i == row) value += diagonal;
+          chunk.value[i] = i < inside.count ? value : 0.0F;
+        }
+        write(target.at(block.lane()), place, chunk);
+      });
+    });
+  }
+};
+
+// Copies the lower triangle over the upper one.
+struct MirrorKernel {
+  using Shared = NoShared;
+
+  Tiling tiling;
+  Matrices square;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& /*shared*/) const {
+    const Corner corner = corner_of(tiling, block.index());
+    if (corner.index[2] >= corner.index[3] + (int64_t{kChunk} << tiling.bits[3])) return;
+    block.each([&](int thread) {
+      for_chunks(tiling, corner, thread, [&](Place place) {
+        const int on_or_below = chunk_count(place.index[2] + 1 - place.index[3]);
+        place.index[3] += on_or_below;
+        place.count -= on_or_below;
+        if (place.count <= 0) return;
+        put(square.at(block.lane()), place, fetch(square.transposed().at(block.lane()), place));
+      });
+    });
+  }
+};
+
+}  // namespace muon::cuda

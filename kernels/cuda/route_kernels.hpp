@@ -1,0 +1,196 @@
+// The elementwise kernels. Each covers all the routes of an operation, a tile to a block: thread 0
+// looks the tile up, and then all threads work on it.
+#pragma once
+
+#include "kernels/common/update.hpp"
+#include "kernels/cuda/tiling.hpp"
+
+namespace muon::cuda {
+
+// What Pack, Unpack and AdamW are given.
+struct StepTables {
+  RouteTable<Route> table;
+  const Binding* bindings = nullptr;
+  const Decision* decisions = nullptr;
+  const float* logits = nullptr;
+  TensorRef workspace;
+};
+
+// One tile of one parameter.
+struct Shard {
+  Tile tile;
+  Decision decision;
+  Change change;
+  Operand weight, grad, momentum, variance, master, update, buffer;
+};
+
+MUON_DEVICE void look_up(const StepTables& tables, uint32_t index, bool changes, Shard& shard) {
+  Route route = tables.table.find(index, shard.tile);
+  const Binding binding = load(tables.bindings + route.slot);
+  shard.decision = load(tables.decisions + route.slot);
+  shard.weight = operand_of(binding.weight, route.weight);
+  shard.grad = operand_of(binding.grad, route.grad);
+  shard.momentum = operand_of(binding.momentum, route.state);
+  shard.variance = operand_of(binding.variance, route.state);
+  shard.master = operand_of(binding.master, route.state);
+  shard.update = operand_of(binding.update, route.update);
+  shard.buffer = operand_of(route.buffered ? tables.workspace : TensorRef{}, route.buffer);
+  if (!changes) return;
+  float logit = 0;
+  if (route.logit >= 0) logit = load(tables.logits + route.logit);
+  route.logit = 0;
+  shard.change = change_of(binding.rule, route, &logit);
+}
+
+template <typename Block, typename Body>
+MUON_DEVICE void for_shard(Block& block, const StepTables& tables, bool changes, Shard& shard,
+                           const Body& body) {
+  block.each([&](int thread) {
+    if (thread == 0) look_up(tables, block.index(), changes, shard);
+  });
+  block.each([&](int thread) { for_chunks(shard.tile.tiling, shard.tile.corner, thread, body); });
+}
+
+// current_weight() of a chunk, or zeros without a weight.
+MUON_DEVICE Chunk read_weight(const Shard& shard, const Place& place) {
+  Chunk weight = read(shard.weight, place);
+  if (shard.master.data == nullptr || shard.weight.data == nullptr) return weight;
+  const Chunk master = read(shard.master, place);
+  const Chunk rounded = decode(encode(master, shard.weight.dtype), shard.weight.dtype);
+  MUON_UNROLL
+  for (int i = 0; i < kChunk; ++i) {
+    if (rounded.value[i] == weight.value[i]) weight.value[i] = master.value[i];
+  }
+  return weight;
+}
+
+MUON_DEVICE void apply(const Shard& shard, const Place& place, const Chunk& weight,
+                       const Chunk& direction) {
+  const bool in_place = shard.update.data == nullptr;
+  Chunk result;
+  MUON_UNROLL
+  for (int i = 0; i < kChunk; ++i) {
+    const float delta = delta_of(shard.change, weight.value[i], direction.value[i]);
+    result.value[i] = in_place ? weight.value[i] + delta : delta;
+  }
+  write(in_place ? shard.weight : shard.update, place, result);
+  if (in_place) write(shard.master, place, result);
+}
+
+// Whether the parameter is updated. One that is skipped gets a zero update.
+MUON_DEVICE bool proceeds(const Shard& shard, const Place& place) {
+  if (shard.decision.action == Action::kSkip && shard.update.data != nullptr) {
+    put(shard.update, place, Bits{});
+  }
+  return shard.decision.action == Action::kUpdate;
+}
+
+struct PackKernel {
+  using Shared = Shard;
+  StepTables tables;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shard& shard) const {
+    for_shard(block, tables, false, shard, [&](const Place& place) {
+      const Decision& decision = shard.decision;
+      Chunk direction{};
+      if (decision.action == Action::kUpdate) {
+        const Bits grad_bits = fetch(shard.grad, place);
+        Chunk momentum = read(shard.momentum, place);
+        const Chunk grad = decode(grad_bits, shard.grad.dtype);
+        const Chunk weight = decision.l2 == 0 ? Chunk{} : read_weight(shard, place);
+        MUON_UNROLL
+        for (int i = 0; i < kChunk; ++i) {
+          const float effective = effective_grad(decision, grad.value[i], weight.value[i]);
+          direction.value[i] = advance_momentum(decision, effective, momentum.value[i]);
+        }
+        write(shard.momentum, place, momentum);
+      }
+      write(shard.buffer, place, direction);
+    });
+  }
+};
+
+struct UnpackKernel {
+  using Shared = Shard;
+  StepTables tables;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shard& shard) const {
+    for_shard(block, tables, true, shard, [&](const Place& place) {
+      if (!proceeds(shard, place)) return;
+      const Bits direction = fetch(shard.buffer, place);
+      const Chunk weight = read_weight(shard, place);
+      apply(shard, place, weight, decode(direction, shard.buffer.dtype));
+    });
+  }
+};
+
+struct AdamWKernel {
+  using Shared = Shard;
+  StepTables tables;
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shard& shard) const {
+    for_shard(block, tables, true, shard, [&](const Place& place) {
+      if (!proceeds(shard, place)) return;
+      const Bits grad_bits = fetch(shard.grad, place);
+      const Bits momentum_bits = fetch(shard.momentum, place);
+      const Bits variance_bits = fetch(shard.variance, place);
+      const Chunk weight = read_weight(shard, place);
+      const Chunk grad = decode(grad_bits, shard.grad.dtype);
+      Chunk momentum = decode(momentum_bits, shard.momentum.dtype);
+      Chunk variance = decode(variance_bits, shard.variance.dtype);
+      Chunk direction;
+      MUON_UNROLL
+      for (int i = 0; i < kChunk; ++i) {
+        const float effective = effective_grad(shard.decision, grad.value[i], weight.value[i]);
+        direction.value[i] =
+            advance_adamw(shard.decision, effective, momentum.value[i], variance.value[i]);
+      }
+      write(shard.momentum, place, momentum);
+      write(shard.variance, place, variance);
+      apply(shard, place, weight, direction);
+    });
+  }
+};
+
+struct CopyKernel {
+  struct Shared {
+    Tile tile;
+    Operand source, target;
+    float scale;
+  };
+
+  RouteTable<CopyRoute> table;
+  const TensorRef* tensors = nullptr;
+  const Vote* veto = nullptr;
+  TensorRef workspace;
+
+  [[nodiscard]] MUON_DEVICE TensorRef side(int32_t tensor) const {
+    return tensor == kInWorkspace ? workspace : load(tensors + tensor);
+  }
+
+  template <typename Block>
+  MUON_DEVICE void run(Block& block, Shared& shared) const {
+    if (veto != nullptr && load(&veto->refusals) > 0) return;
+    block.each([&](int thread) {
+      if (thread != 0) return;
+      const CopyRoute route = table.find(block.index(), shared.tile);
+      shared.source = operand_of(side(route.source_tensor), route.source);
+      shared.target = operand_of(side(route.target_tensor), route.target);
+      shared.scale = route.scale;
+    });
+    if (shared.source.data == nullptr || shared.target.data == nullptr) return;
+    block.each([&](int thread) {
+      for_chunks(shared.tile.tiling, shared.tile.corner, thread, [&](const Place& place) {
+        Chunk chunk = read(shared.source, place);
+        MUON_UNROLL
+        for (float& value : chunk.value) value *= shared.scale;
+        write(shared.target, place, chunk);
+      });
+    });
+  }
+};
+
+}  // namespace muon::cuda

@@ -1,0 +1,17 @@
+if(NOT MUON_HAVE_CUDA)
+  return()
+endif()
+
+# The host code is kept in object libraries, which the tests link a second time, to their doubles.
+add_library(muon_cuda_support OBJECT runtime.cpp shared_library.cpp)
+add_library(muon_cuda_host OBJECT blas.cpp completion.cpp elementwise.cpp orthogonalize.cpp
+            plugin.cpp products.cpp queue.cpp)
+target_link_libraries(muon_cuda_support PRIVATE muon_cuda_headers)
+target_link_libraries(muon_cuda_host PRIVATE muon_cuda_headers)
+set_property(SOURCE blas.cpp PROPERTY COMPILE_DEFINITIONS
+             "MUON_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
+
+muon_add_plugin(cuda)
+target_link_libraries(muon_cuda_plugin PRIVATE muon_cuda_host muon_cuda_support muon_cuda_kernels
+                      CUDA::cudart_static)
+target_link_options(muon_cuda_plugin PRIVATE LINKER:-z,nodelete)

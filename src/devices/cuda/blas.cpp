@@ -1,0 +1,166 @@
+#include "src/devices/cuda/blas.hpp"
+
+#include <cublasLt.h>
+
+#include <algorithm>
+#include <type_traits>
+
+#include "src/devices/cuda/shared_library.hpp"
+
+namespace muon::cuda {
+namespace {
+
+struct Api {
+  // The calls below are the same in versions 12 and 13.
+  SharedLibrary library{{.title = "cuBLASLt",
+                         .names = {concat("libcublasLt.so.", CUBLAS_VER_MAJOR), "libcublasLt.so.13",
+                                   "libcublasLt.so.12"},
+                         .variable = "MUON_CUBLASLT_LIBRARY",
+                         .folder = MUON_CUDA_LIBRARY_DIR}};
+  MUON_IMPORT(cublasLtGetVersion);
+  MUON_IMPORT(cublasLtGetStatusName);
+  MUON_IMPORT(cublasLtCreate);
+  MUON_IMPORT(cublasLtDestroy);
+  MUON_IMPORT(cublasLtMatmulDescCreate);
+  MUON_IMPORT(cublasLtMatmulDescSetAttribute);
+  MUON_IMPORT(cublasLtMatmulDescDestroy);
+  MUON_IMPORT(cublasLtMatrixLayoutCreate);
+  MUON_IMPORT(cublasLtMatrixLayoutSetAttribute);
+  MUON_IMPORT(cublasLtMatrixLayoutDestroy);
+  MUON_IMPORT(cublasLtMatmulPreferenceCreate);
+  MUON_IMPORT(cublasLtMatmulPreferenceSetAttribute);
+  MUON_IMPORT(cublasLtMatmulPreferenceDestroy);
+  MUON_IMPORT(cublasLtMatmulAlgoGetHeuristic);
+  MUON_IMPORT(cublasLtMatmul);
+};
+
+// Never destroyed: a host may release its optimizers while the process ends.
+const Api& api() {
+  static const Api* const loaded = new Api;
+  return *loaded;
+}
+
+void check_blas(cublasStatus_t status, const char* call) {
+  if (status == CUBLAS_STATUS_SUCCESS) return;
+  fail(status == CUBLAS_STATUS_ALLOC_FAILED ? MUON_ERROR_OUT_OF_MEMORY : MUON_ERROR_DEVICE, call,
+       " failed with ", api().cublasLtGetStatusName(status));
+}
+
+#define MUON_BLAS(call, ...) check_blas(api().call(__VA_ARGS__), #call)
+
+struct Destroy {
+  void operator()(cublasLtMatmulDesc_t it) const { api().cublasLtMatmulDescDestroy(it); }
+  void operator()(cublasLtMatrixLayout_t it) const { api().cublasLtMatrixLayoutDestroy(it); }
+  void operator()(cublasLtMatmulPreference_t it) const {
+    api().cublasLtMatmulPreferenceDestroy(it);
+  }
+};
+
+template <typename Handle>
+using Descriptor = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy>;
+
+cudaDataType type_of(Dtype dtype) {
+  if (dtype == Dtype::kF32) return CUDA_R_32F;
+  return dtype == Dtype::kBf16 ? CUDA_R_16BF : CUDA_R_16F;
+}
+
+// cuBLASLt is column-major, so it sees each row-major matrix as its transpose.
+Descriptor<cublasLtMatrixLayout_t> layout_of(const GemmShape& shape, int64_t rows, int64_t columns,
+                                             const GemmShape::Strides& strides) {
+  cublasLtMatrixLayout_t layout = nullptr;
+  MUON_BLAS(cublasLtMatrixLayoutCreate, &layout, type_of(shape.dtype), columns, rows, strides.row);
+  Descriptor<cublasLtMatrixLayout_t> owned(layout);
+  if (shape.lanes > 1) {
+    const auto lanes = static_cast<int32_t>(shape.lanes);
+    MUON_BLAS(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &lanes,
+              sizeof lanes);
+    MUON_BLAS(cublasLtMatrixLayoutSetAttribute, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+              &strides.lane, sizeof strides.lane);
+  }
+  return owned;
+}
+
+// cuBLASLt computes D^T = op(B)^T A^T, so our B is its first factor.
+Descriptor<cublasLtMatmulDesc_t> operation_of(const GemmShape& shape) {
+  // Pedantic mode rules out TF32 and emulation, whatever the environment asks for.
+  const cublasComputeType_t compute =
+      shape.dtype == Dtype::kF32 ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F;
+  cublasLtMatmulDesc_t operation = nullptr;
+  MUON_BLAS(cublasLtMatmulDescCreate, &operation, compute, CUDA_R_32F);
+  Descriptor<cublasLtMatmulDesc_t> owned(operation);
+  const int32_t transform = shape.transposes_b ? CUBLAS_OP_T : CUBLAS_OP_N;
+  MUON_BLAS(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_TRANSA, &transform,
+            sizeof transform);
+  return owned;
+}
+
+Descriptor<cublasLtMatmulPreference_t> preferences() {
+  cublasLtMatmulPreference_t preference = nullptr;
+  MUON_BLAS(cublasLtMatmulPreferenceCreate, &preference);
+  Descriptor<cublasLtMatmulPreference_t> owned(preference);
+  const uint64_t workspace = Blas::kWorkspaceBytes;
+  MUON_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
+            CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace);
+  // The other ways to split the depth round their partial sums to 16 bits.
+  const uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
+  MUON_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
+            CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &schemes, sizeof schemes);
+  return owned;
+}
+
+}  // namespace
+
+struct Blas::Gemm {
+  Descriptor<cublasLtMatmulDesc_t> operation;
+  Descriptor<cublasLtMatrixLayout_t> a, b, d;
+  cublasLtMatmulAlgo_t algorithm{};
+};
+
+std::string describe_blas() {
+  const size_t version = api().cublasLtGetVersion();
+  return concat("cuBLASLt ", version / 10000, ".", version / 100 % 100, ".", version % 100, " (",
+                api().library.path_of("cublasLtMatmul"), ")");
+}
+
+Blas::Blas(int gpu) : gpu_(gpu) { MUON_BLAS(cublasLtCreate, &handle_); }
+
+Blas::~Blas() {
+  release_on(gpu_, [this] { api().cublasLtDestroy(handle_); });
+}
+
+const Blas::Gemm& Blas::plan(const GemmShape& shape) {
+  if (const auto found = gemms_.find(shape); found != gemms_.end()) return *found->second;
+  if (std::max({shape.rows, shape.columns, shape.depth}) > INT32_MAX) {
+    refuse("a matrix has a side longer than cuBLASLt's limit of ", INT32_MAX);
+  }
+  auto gemm = std::make_unique<Gemm>();
+  gemm->operation = operation_of(shape);
+  gemm->a = layout_of(shape, shape.rows, shape.depth, shape.a);
+  gemm->b = shape.transposes_b ? layout_of(shape, shape.columns, shape.depth, shape.b)
+                               : layout_of(shape, shape.depth, shape.columns, shape.b);
+  gemm->d = layout_of(shape, shape.rows, shape.columns, shape.d);
+
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  MUON_BLAS(cublasLtMatmulAlgoGetHeuristic, handle_, gemm->operation.get(), gemm->b.get(),
+            gemm->a.get(), gemm->d.get(), gemm->d.get(), preferences().get(), 1, &best, &found);
+  if (found == 0 || best.state != CUBLAS_STATUS_SUCCESS) {
+    fail(MUON_ERROR_DEVICE, "cuBLASLt has no algorithm for ", shape.lanes, " ",
+         name_of(shape.dtype), " products of ", shape.rows, " x ", shape.depth, " by ", shape.depth,
+         " x ", shape.columns);
+  }
+  gemm->algorithm = best.algo;
+  return *gemms_.emplace(shape, std::move(gemm)).first->second;
+}
+
+void Blas::run(const Gemm& gemm, const GemmOperands& operands, std::byte* workspace,
+               cudaStream_t stream) const {
+  // With a beta of zero, C is not read.
+  const float beta = operands.c != nullptr ? operands.beta : 0;
+  const std::byte* c = operands.c != nullptr ? operands.c : operands.d;
+  MUON_BLAS(cublasLtMatmul, handle_, gemm.operation.get(), &operands.alpha, operands.b,
+            gemm.b.get(), operands.a, gemm.a.get(), &beta, c, gemm.d.get(), operands.d,
+            gemm.d.get(), &gemm.algorithm, workspace, kWorkspaceBytes, stream);
+}
+
+}  // namespace muon::cuda

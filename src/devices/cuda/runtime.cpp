@@ -1,0 +1,155 @@
+#include "src/devices/cuda/runtime.hpp"
+
+#include <algorithm>
+#include <thread>
+
+namespace muon::cuda {
+namespace {
+
+// Putting a device back with cudaSetDevice would create a context on it. On a thread that has none
+// that device is GPU 0, which every rank of a host would then fill. So the driver's calls are used.
+struct Contexts {
+  int (*get_current)(void** context) = nullptr;
+  int (*set_current)(void* context) = nullptr;
+};
+
+template <typename Function>
+void find_in_driver(const char* name, Function*& function) {
+  void* address = nullptr;
+#if CUDART_VERSION >= 12050
+  check(cudaGetDriverEntryPointByVersion(name, &address, 12000, cudaEnableDefault, nullptr), name);
+#else
+  check(cudaGetDriverEntryPoint(name, &address, cudaEnableDefault, nullptr), name);
+#endif
+  if (address == nullptr) fail(MUON_ERROR_UNAVAILABLE, "the NVIDIA driver has no ", name);
+  function = reinterpret_cast<Function*>(address);
+}
+
+const Contexts& contexts() {
+  static const Contexts found = [] {
+    Contexts functions;
+    find_in_driver("cuCtxGetCurrent", functions.get_current);
+    find_in_driver("cuCtxSetCurrent", functions.set_current);
+    return functions;
+  }();
+  return found;
+}
+
+std::string version_text(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
+
+}  // namespace
+
+void check(cudaError_t result, const char* call) {
+  if (result == cudaSuccess) return;
+  fail(result == cudaErrorMemoryAllocation ? MUON_ERROR_OUT_OF_MEMORY : MUON_ERROR_DEVICE, call,
+       " failed with ", cudaGetErrorName(result), ": ", cudaGetErrorString(result));
+}
+
+bool is_done(cudaError_t result, const char* call) {
+  if (result == cudaErrorNotReady) return false;
+  check(result, call);
+  return true;
+}
+
+int count_gpus() {
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
+    fail(MUON_ERROR_UNAVAILABLE,
+         "CUDA is not available: no NVIDIA driver (libcuda.so.1) was found; install one, or use the "
+         "CPU device");
+  }
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaErrorInsufficientDriver) {
+    fail(MUON_ERROR_UNAVAILABLE, "CUDA is not available: the NVIDIA driver supports CUDA ",
+         version_text(driver), ", but the plugin was built with ", version_text(CUDART_VERSION),
+         "; update the driver, or build with an older toolkit");
+  }
+  if (result != cudaSuccess || count == 0) {
+    fail(MUON_ERROR_UNAVAILABLE, "CUDA is not available: the driver shows no GPU (",
+         cudaGetErrorString(result), "); check CUDA_VISIBLE_DEVICES");
+  }
+  return count;
+}
+
+bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(stream, &status), "cudaStreamIsCapturing");
+  return status != cudaStreamCaptureStatusNone;
+}
+
+OnGpu::OnGpu(int gpu) {
+  // Before the driver's first use this fails, and then there is no context.
+  if (contexts().get_current(&context_) != 0) context_ = nullptr;
+  try {
+    check(cudaSetDevice(gpu), "cudaSetDevice");
+    check(cudaThreadExchangeStreamCaptureMode(&mode_), "cudaThreadExchangeStreamCaptureMode");
+  } catch (...) {
+    contexts().set_current(context_);
+    throw;
+  }
+}
+
+OnGpu::~OnGpu() {
+  cudaThreadExchangeStreamCaptureMode(&mode_);
+  contexts().set_current(context_);
+}
+
+OwnedStream create_stream(int gpu, bool urgent) {
+  int least = 0;
+  int greatest = 0;
+  check(cudaDeviceGetStreamPriorityRange(&least, &greatest), "cudaDeviceGetStreamPriorityRange");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, urgent ? greatest : least),
+        "cudaStreamCreateWithPriority");
+  return {stream, {gpu}};
+}
+
+Event create_event(int gpu, bool timed) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, timed ? cudaEventDefault : cudaEventDisableTiming),
+        "cudaEventCreateWithFlags");
+  return {event, {gpu}};
+}
+
+DeviceMemory allocate_device(int gpu, int64_t bytes) {
+  void* data = nullptr;
+  const cudaError_t result = cudaMalloc(&data, std::max<int64_t>(bytes, 1));
+  check(result, concat("cudaMalloc of ", bytes, " bytes on GPU ", gpu).c_str());
+  return {static_cast<std::byte*>(data), {gpu}};
+}
+
+PinnedMemory allocate_pinned(int gpu, int64_t bytes) {
+  void* data = nullptr;
+  const cudaError_t result = cudaHostAlloc(&data, std::max<int64_t>(bytes, 1), cudaHostAllocDefault);
+  check(result, concat("cudaHostAlloc of ", bytes, " bytes").c_str());
+  return {static_cast<std::byte*>(data), {gpu}};
+}
+
+void order_after(cudaStream_t waiter, cudaStream_t source, cudaEvent_t event) {
+  check(cudaEventRecord(event, source), "cudaEventRecord");
+  check(cudaStreamWaitEvent(waiter, event, cudaEventWaitDefault), "cudaStreamWaitEvent");
+}
+
+void copy_and_wait(void* target, const void* source, int64_t bytes, cudaStream_t stream) {
+  if (bytes == 0) return;
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream), "cudaMemcpyAsync");
+  check(cudaStreamSynchronize(stream), "cudaStreamSynchronize");
+}
+
+std::chrono::milliseconds Backoff::waited() const {
+  return std::chrono::duration_cast<std::chrono::milliseconds>(std::chrono::steady_clock::now() -
+                                                               start_);
+}
+
+void Backoff::pause() const {
+  using std::chrono::microseconds;
+  const auto waited = std::chrono::steady_clock::now() - start_;
+  if (waited < microseconds(1000)) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 64, microseconds(500)));
+  }
+}
+
+}  // namespace muon::cuda

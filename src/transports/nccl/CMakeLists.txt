@@ -1,0 +1,13 @@
+if(NOT MUON_HAVE_NCCL)
+  return()
+endif()
+
+add_library(muon_nccl_host OBJECT api.cpp borrowed.cpp communicator.cpp plugin.cpp)
+target_link_libraries(muon_nccl_host PRIVATE muon_cuda_headers)
+target_include_directories(muon_nccl_host SYSTEM PRIVATE "${MUON_NCCL_INCLUDE_DIR}")
+set_property(SOURCE api.cpp PROPERTY COMPILE_DEFINITIONS
+             "MUON_NCCL_LIBRARY_DIR=\"${MUON_NCCL_INCLUDE_DIR}/../lib\"")
+
+muon_add_plugin(nccl)
+target_link_libraries(muon_nccl_plugin PRIVATE muon_nccl_host muon_cuda_support CUDA::cudart_static)
+target_link_options(muon_nccl_plugin PRIVATE LINKER:-z,nodelete)

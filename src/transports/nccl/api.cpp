@@ -1,0 +1,57 @@
+#include "src/transports/nccl/api.hpp"
+
+#include "src/base/error.hpp"
+
+namespace muon::nccl {
+namespace {
+
+// Non-blocking communicators came with 2.14, and their present configuration with 2.17.
+constexpr int kOldestVersion = 21800;
+
+int version_of(const Api& functions) {
+  int version = 0;
+  return functions.ncclGetVersion(&version) == ncclSuccess ? version : 0;
+}
+
+std::string version_text(int version) {
+  return concat(version / 10000, ".", version / 100 % 100, ".", version % 100);
+}
+
+}  // namespace
+
+Api::Api()
+    : library({.title = "NCCL",
+               .names = {"libnccl.so.2"},
+               .variable = "MUON_NCCL_LIBRARY",
+               .folder = MUON_NCCL_LIBRARY_DIR}) {
+  if (const int version = version_of(*this); version < kOldestVersion) {
+    fail(MUON_ERROR_UNAVAILABLE, library.path_of("ncclGetVersion"), " is NCCL ",
+         version_text(version), "; ", version_text(kOldestVersion), " or later is needed");
+  }
+}
+
+// Never destroyed: a watchdog may still be using it while the process ends.
+const Api& api() {
+  static const Api* const loaded = new Api;
+  return *loaded;
+}
+
+std::string describe_nccl() {
+  return concat("NCCL ", version_text(version_of(api())), " (",
+                api().library.path_of("ncclGetVersion"), ")");
+}
+
+void check(ncclResult_t result, const char* call) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  const char* detail = api().ncclGetLastError(nullptr);
+  fail(MUON_ERROR_TRANSPORT, call, " failed: ", api().ncclGetErrorString(result),
+       detail != nullptr && *detail != '\0' ? concat(" (", detail, ")") : "");
+}
+
+ncclUniqueId new_unique_id() {
+  ncclUniqueId id{};
+  MUON_NCCL(ncclGetUniqueId, &id);
+  return id;
+}
+
+}  // namespace muon::nccl

@@ -1,0 +1,51 @@
+// NCCL's functions, from the copy that the host process uses.
+#pragma once
+
+#include <nccl.h>
+
+#include <string>
+
+#include "src/devices/cuda/shared_library.hpp"
+
+namespace muon::nccl {
+
+struct Api {
+  Api();
+
+  cuda::SharedLibrary library;
+  MUON_IMPORT(ncclGetVersion);
+  MUON_IMPORT(ncclGetErrorString);
+  MUON_IMPORT(ncclGetLastError);
+  MUON_IMPORT(ncclGetUniqueId);
+  MUON_IMPORT(ncclCommInitRankConfig);
+  MUON_IMPORT(ncclCommGetAsyncError);
+  MUON_IMPORT(ncclCommFinalize);
+  MUON_IMPORT(ncclCommAbort);
+  MUON_IMPORT(ncclCommCount);
+  MUON_IMPORT(ncclCommUserRank);
+  MUON_IMPORT(ncclCommCuDevice);
+  MUON_IMPORT(ncclGroupStart);
+  MUON_IMPORT(ncclGroupEnd);
+  MUON_IMPORT(ncclSend);
+  MUON_IMPORT(ncclRecv);
+  MUON_IMPORT(ncclAllReduce);
+  MUON_IMPORT(ncclAllGather);
+  MUON_IMPORT(ncclReduceScatter);
+  MUON_IMPORT(ncclBroadcast);
+  MUON_IMPORT(ncclReduce);
+};
+
+// Throws MUON_ERROR_UNAVAILABLE if NCCL is missing or too old.
+const Api& api();
+
+// Its version and file.
+std::string describe_nccl();
+
+// Throws unless `result` is success, or says that a non-blocking call has begun.
+void check(ncclResult_t result, const char* call);
+
+ncclUniqueId new_unique_id();
+
+}  // namespace muon::nccl
+
+#define MUON_NCCL(call, ...) ::muon::nccl::check(::muon::nccl::api().call(__VA_ARGS__), #call)
