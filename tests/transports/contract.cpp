@@ -195,6 +195,24 @@ TEST_P(Contract, LongCollectivesGoInSegmentsAndRounds) {
   });
 }
 
+// In the slow suite.
+TEST_P(Contract, DISABLED_MessagesOfMoreThanTwoGibibytesArriveWhole) {
+  GetParam().run(2, kPatient, [](Rank& rank) {
+    constexpr int64_t kBytes = (int64_t{1} << 31) + 1002;
+    const auto channel = subgroup(*rank.channel, {0, 1});
+    Bytes bytes = pattern(kBytes, rank.index);
+    const auto holds_pattern = [&](size_t seed) {
+      return std::memcmp(bytes.data(), pattern(kPeriod, seed).data(), kPeriod) == 0 &&
+             std::memcmp(bytes.data(), &bytes[kPeriod], kBytes - kPeriod) == 0;
+    };
+    (rank.index == 0 ? send_bytes : receive_bytes)(*channel, 1 - rank.index, bytes);
+    EXPECT_TRUE(holds_pattern(0));
+    if (rank.index == 0) std::memset(bytes.data(), 0, kBytes);
+    channel->collective({Kind::kBroadcast, Dtype::kBf16, bytes.data(), kBytes / 2, 1}, nullptr);
+    EXPECT_TRUE(holds_pattern(0));
+  });
+}
+
 TEST_P(Contract, ANaNOnAnyRankWinsAMaximum) {
   GetParam().run(3, kPatient, [](Rank& rank) {
     std::array<float, 3> values = {1, 2, 3};

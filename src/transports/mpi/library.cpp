@@ -20,8 +20,8 @@ constexpr auto kLongestSleep = 2ms;
 constexpr int kIdleTimePerSleep = 8;
 
 // MPI is one per process, and so is its lock.
-std::mutex& process_mutex() {
-  static std::mutex mutex;
+std::recursive_mutex& process_mutex() {
+  static std::recursive_mutex mutex;
   return mutex;
 }
 

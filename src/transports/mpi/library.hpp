@@ -21,7 +21,7 @@ class Access {
   void require_running() const;
 
  private:
-  std::scoped_lock<std::mutex> lock_;
+  std::scoped_lock<std::recursive_mutex> lock_;
 };
 
 // Needs an Access.

@@ -13,7 +13,6 @@ namespace muon::mpi {
 namespace {
 
 // Makes one of the caller's communicators return errors for a while, and then restores its handler.
-// It must not live inside an Access.
 class ErrorsReturn {
  public:
   explicit ErrorsReturn(MPI_Comm communicator) : communicator_(communicator) {
@@ -56,10 +55,10 @@ bool ensure_running(bool may_start) {
 }
 
 MPI_Comm communicator_of(int32_t fortran_handle) {
+  const Access access;
   // An invalid handle is reported on one of these two, which by default ends the process.
   const ErrorsReturn world(MPI_COMM_WORLD);
   const ErrorsReturn self(MPI_COMM_SELF);
-  const Access access;
   const MPI_Comm communicator = MPI_Comm_f2c(fortran_handle);
   int is_inter = 0;
   // Open MPI turns an unknown handle into a null pointer.

@@ -77,9 +77,8 @@ Error Communicator::timeout_error(const char* activity, int32_t peer) const {
   if (membership_.size() == 2) peer = 1 - membership_.rank;
   const std::string who =
       peer == kAnyPeer ? "another rank" : concat("rank ", membership_.root_ranks[peer]);
-  return {MUON_ERROR_TIMEOUT,
-          concat(activity, " did not end within ", membership_.timeout.count(), " ms: ", who,
-                 " is gone, late, or making a different call")};
+  return {MUON_ERROR_TIMEOUT, concat(activity, " did not end within ", membership_.timeout.count(),
+                                     " ms: ", who, " is gone, late, or making a different call")};
 }
 
 void Communicator::submit(cudaStream_t stream, int32_t peer,

@@ -1,9 +1,9 @@
 // A non-blocking NCCL communicator, and the watchdog thread that bounds its waits.
 //
-// A transfer whose peer is gone never ends, and the host may not be waiting for it. So each transfer
-// is bracketed by two host functions, which run as the device reaches them, in a replayed graph too.
-// Between them the watchdog keeps the deadline and polls for asynchronous errors. At other times it
-// sleeps. It makes no CUDA call until the end, so it cannot disturb a capture.
+// A transfer whose peer is gone never ends, and the host may not be waiting for it. So each
+// transfer is bracketed by two host functions, which run as the device reaches them, in a replayed
+// graph too. Between them the watchdog keeps the deadline and polls for asynchronous errors. At
+// other times it sleeps. It makes no CUDA call until the end, so it cannot disturb a capture.
 //
 // Only the watchdog aborts the communicator. ncclCommAbort first stops the kernels, but then waits
 // for the device and for every graph that uses the communicator, which no caller can be made to do.

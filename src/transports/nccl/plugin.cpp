@@ -89,8 +89,9 @@ class NcclChannel final : public Channel, public std::enable_shared_from_this<Nc
   void collective(const Collective& collective, void* stream) override {
     if (collective.count == 0) return check();
     const auto on = static_cast<cudaStream_t>(stream);
-    communicator_->submit(
-        on, kAnyPeer, [&](ncclComm_t comm) { issue(collective, collective.data, rank(), comm, on); });
+    communicator_->submit(on, kAnyPeer, [&](ncclComm_t comm) {
+      issue(collective, collective.data, rank(), comm, on);
+    });
   }
 
   void host_collective(const Collective& collective) override {
@@ -191,7 +192,8 @@ std::shared_ptr<Channel> open_channel(const muon_mesh_desc& desc, const ChannelO
   Membership membership{device->index(), invitation.rank, std::vector<int32_t>(invitation.size),
                         options.timeout, options.log};
   std::iota(membership.root_ranks.begin(), membership.root_ranks.end(), 0);
-  options.log.write(MUON_LOG_INFO, "rank ", invitation.rank, " of ", invitation.size, " on ", found);
+  options.log.write(MUON_LOG_INFO, "rank ", invitation.rank, " of ", invitation.size, " on ",
+                    found);
   return std::make_shared<NcclChannel>(invitation.id, std::move(membership), nullptr);
 }
 
