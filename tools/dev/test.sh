@@ -10,7 +10,6 @@ configure dev -DMUON_REQUIRE_ALL="$require_all"
 build dev
 
 status=0
-ctest --test-dir "$(build_folder dev)" --output-on-failure --no-tests=error \
-  --parallel "$(job_count)" "$@" || status=$?
+run_tests dev "$@" || status=$?
 report_skipped
 exit "$status"

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Configures and builds the presets of CMakePresets.json, each in build/PRESET.
+# Configures, builds and tests the presets of CMakePresets.json, each in build/PRESET.
 
 build_folder() { echo "$ROOT/build/$1"; }
 
@@ -31,4 +31,10 @@ build() {
   # Relative paths let checkouts in different folders share ccache's entries.
   CCACHE_BASEDIR="${CCACHE_BASEDIR:-$ROOT}" \
     cmake --build "$folder" --parallel "$(job_count)" ${1+--target "$@"}
+}
+
+# run_tests PRESET [CTEST ARGS]
+run_tests() {
+  ctest --test-dir "$(build_folder "$1")" --output-on-failure --no-tests=error \
+    --parallel "$(job_count)" "${@:2}"
 }
