@@ -1,4 +1,5 @@
-// What planning knows about a kind of device. It is the same on every rank, and on a plan-only mesh.
+// What planning knows about a kind of device. It is the same on every rank, and on a plan-only
+// mesh.
 #pragma once
 
 #include <muon.h>
@@ -27,7 +28,7 @@ struct Profile {
 
 inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
                                      .flops = 1e11,
-                                     .bandwidth = 3e9,
+                                     .bandwidth = 1e10,
                                      .bucket_bytes = int64_t{8} << 20,
                                      .padding = 16,
                                      .widens = true,
@@ -68,7 +69,8 @@ constexpr Lane lane_of(const Profile& profile, Dtype precision, int64_t n, int64
 
 // How many matrices of a batch can be in scratch at once.
 constexpr int64_t lanes_for(const Profile& profile, const Lane& lane, int64_t count) {
-  return std::min({count, profile.max_lanes, std::max<int64_t>(1, profile.lanes_bytes / lane.bytes())});
+  return std::min(
+      {count, profile.max_lanes, std::max<int64_t>(1, profile.lanes_bytes / lane.bytes())});
 }
 
 }  // namespace muon

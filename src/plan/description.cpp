@@ -1,0 +1,57 @@
+#include "src/plan/description.hpp"
+
+#include "src/base/hash.hpp"
+
+namespace muon {
+
+uint64_t Group::fingerprint() const {
+  return Hash()
+      .add(rule.lr, rule.weight_decay, rule.momentum, rule.beta2, rule.eps, rule.scale_factor,
+           rule.qk_threshold, rule.loss_scale, rule.max_grad_norm, rule.algorithm,
+           rule.momentum_form, rule.nesterov, rule.scale, rule.decay, rule.nonfinite,
+           iteration.fingerprint())
+      .value();
+}
+
+uint64_t Param::layout_fingerprint() const {
+  Hash hash;
+  hash.add(shape, grid->fingerprint(), placements.size(), boxes.size());
+  for (const Placement& placement : placements) {
+    hash.add(placement.kind, placement.dim, placement.split_factor, placement.owner,
+             placement.cuts);
+  }
+  for (const auto& [rank, part] : boxes)
+    hash.add(rank, part.box.origin, part.box.extent, part.local);
+  hash.add(view.batch_axes, view.output_axes, view.input_axes, view.sections, view.groups,
+           view.heads);
+  if (attention) {
+    hash.add(attention->rows, attention->query_heads, attention->key_heads, attention->head_size);
+  }
+  return hash.value();
+}
+
+std::vector<DigestEntry> digest_of(const Description& description) {
+  std::vector<DigestEntry> digest;
+  const auto add = [&](std::string label, const Hash& hash) {
+    digest.push_back({std::move(label), hash.value()});
+  };
+  for (const Param& param : description.params) {
+    add(param.name, Hash().add(param.layout_fingerprint(), param.group, param.strategy,
+                               static_cast<int32_t>(param.state_dtype), param.master_weights));
+  }
+  for (size_t group = 0; group < description.groups.size(); ++group) {
+    add(concat("group ", group), Hash().add(description.groups[group].fingerprint()));
+  }
+  for (const BucketConfig& bucket : description.buckets) {
+    add(concat("bucket '", bucket.name, "'"),
+        Hash().add(bucket.patterns, bucket.owners, bucket.axes, bucket.owner_policy,
+                   bucket.max_bytes, bucket.strategy));
+  }
+  add("the optimizer's options and device",
+      Hash().add(description.members, description.profile.flops, description.profile.padding,
+                 static_cast<int32_t>(description.precision), description.bucket_bytes,
+                 description.max_workspace_bytes, description.owner_policy));
+  return digest;
+}
+
+}  // namespace muon

@@ -1,0 +1,82 @@
+// An optimizer's description, as plain values that own their data. It is the same on every rank.
+#pragma once
+
+#include <muon.h>
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/common/rule.hpp"
+#include "src/layout/view.hpp"
+#include "src/plan/iteration.hpp"
+#include "src/plan/profile.hpp"
+
+namespace muon {
+
+struct Group {
+  Rule rule;
+  Iteration iteration;  // Empty under AdamW.
+
+  [[nodiscard]] bool is_adamw() const { return rule.algorithm == MUON_ALGORITHM_ADAMW; }
+  [[nodiscard]] uint64_t fingerprint() const;
+};
+
+struct Param {
+  std::string name;
+  Shape shape;
+  std::shared_ptr<const Grid> grid;
+  std::vector<Placement> placements;
+  std::vector<HeldPart> boxes;
+  View view;
+  std::optional<Attention> attention;
+  int32_t group = 0;
+  Dtype state_dtype = Dtype::kF32;
+  muon_strategy strategy = MUON_STRATEGY_AUTO;
+  bool padded = false;
+  bool caller_state = false;
+  bool master_weights = false;
+
+  // Of everything that decides where its elements, matrices and heads are.
+  [[nodiscard]] uint64_t layout_fingerprint() const;
+};
+
+struct BucketConfig {
+  std::string name;
+  std::vector<std::string> patterns;
+  std::vector<int32_t> owners;  // One for each pattern; -1 leaves it to the policy.
+  std::vector<std::string> axes;
+  int32_t owner_policy = MUON_OWNERS_BALANCED;
+  int64_t max_bytes = 0;
+  muon_strategy strategy = MUON_STRATEGY_AUTO;
+};
+
+struct Description {
+  std::vector<Param> params;
+  std::vector<Group> groups;
+  std::vector<BucketConfig> buckets;
+  std::vector<int32_t> members;  // The optimizer's ranks, as root ranks.
+  Profile profile = kCpuProfile;
+  Dtype precision = Dtype::kF32;
+  int64_t bucket_bytes = 0;
+  int64_t max_workspace_bytes = 0;
+  int32_t owner_policy = MUON_OWNERS_BALANCED;
+  bool caller_workspace = false;
+  bool deterministic = false;
+
+  [[nodiscard]] bool is_adamw(int32_t param) const {
+    return groups[params[param].group].is_adamw();
+  }
+};
+
+// A label and a fingerprint for each item, so that ranks that disagree can say about what.
+struct DigestEntry {
+  std::string label;
+  uint64_t fingerprint = 0;
+};
+
+std::vector<DigestEntry> digest_of(const Description& description);
+
+}  // namespace muon

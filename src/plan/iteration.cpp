@@ -1,0 +1,122 @@
+#include "src/plan/iteration.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "src/base/hash.hpp"
+#include "src/base/numbers.hpp"
+
+namespace muon {
+namespace {
+
+constexpr Coefficients kJordan{3.4445, -4.7750, 2.0315};
+
+constexpr std::array<Coefficients, 5> kQuintic{{{4.0848, -6.8946, 2.9270},
+                                                {3.9505, -6.3029, 2.6377},
+                                                {3.7418, -5.5913, 2.3037},
+                                                {2.8769, -3.1427, 1.2046},
+                                                {2.8366, -3.0525, 1.2012}}};
+
+constexpr std::array<Coefficients, 8> kPolarExpress{{{8.2051, -22.9019, 16.4607},
+                                                     {4.0664, -2.8612, 0.5184},
+                                                     {3.9096, -2.8234, 0.5250},
+                                                     {3.2856, -2.4153, 0.4853},
+                                                     {2.2779, -1.6198, 0.3985},
+                                                     {1.8726, -1.2307, 0.3585},
+                                                     {1.8564, -1.2132, 0.3568},
+                                                     {1.875, -1.25, 0.375}}};
+
+Coefficients row_of(int32_t table, std::span<const Coefficients> custom, size_t step) {
+  switch (table) {
+    case MUON_TABLE_QUINTIC:
+      return kQuintic[step % kQuintic.size()];
+    case MUON_TABLE_POLAR_EXPRESS:
+      return kPolarExpress[std::min(step, kPolarExpress.size() - 1)];
+    case MUON_TABLE_DEEPSEEK_V4:
+      return step < 8 ? kJordan : Coefficients{2, -1.5, 0.5};
+    case MUON_TABLE_CUSTOM:
+      return custom[step % custom.size()];
+    default:
+      return kJordan;
+  }
+}
+
+// Rounding gives the Gram matrix small negative eigenvalues, and a block multiplies them by the
+// square of its gain: the product of its steps' `a`. These are the largest gains that keep the
+// accuracy contract on ill-conditioned matrices. bf16 bears hardly any, and so takes the standard
+// form.
+double gain_limit(Dtype precision) {
+  if (precision == Dtype::kF32) return 500;
+  return precision == Dtype::kF16 ? 45 : 1;
+}
+
+struct Blocks {
+  std::vector<int32_t> lengths;
+  double largest_gain = 0;  // Among blocks of several steps.
+};
+
+// The fewest blocks whose gains are all below `limit`. Filling them from the end leaves the short
+// one first, where rounding errors have the most steps left to grow in.
+Blocks blocks_below(std::span<const Coefficients> steps, double limit) {
+  Blocks blocks;
+  double gain = limit;
+  for (size_t step = steps.size(); step-- > 0;) {
+    const double factor = std::max(1.0, std::abs(steps[step].a));
+    gain *= factor;
+    if (gain >= limit) {
+      blocks.lengths.insert(blocks.lengths.begin(), 1);
+      gain = factor;
+    } else {
+      ++blocks.lengths.front();
+      blocks.largest_gain = std::max(blocks.largest_gain, gain);
+    }
+  }
+  return blocks;
+}
+
+}  // namespace
+
+uint64_t Iteration::fingerprint() const {
+  Hash hash;
+  for (const Coefficients& step : steps) hash.add(step.a, step.b, step.c);
+  return hash.add(eps, norm, preconditioning, adaptive, standard).value();
+}
+
+std::vector<Coefficients> expand_table(int32_t table, std::span<const Coefficients> custom,
+                                       int32_t count, double safety_factor) {
+  std::vector<Coefficients> steps;
+  const double square = safety_factor * safety_factor;
+  for (int32_t step = 0; step < count; ++step) {
+    const auto [a, b, c] = row_of(table, custom, step);
+    steps.push_back(
+        {a / safety_factor, b / safety_factor / square, c / safety_factor / square / square});
+  }
+  return steps;
+}
+
+void check_strategy(muon_strategy strategy, const Iteration& iteration) {
+  if (strategy == MUON_STRATEGY_DISTRIBUTED_GRAM &&
+      (iteration.adaptive || iteration.preconditioning != MUON_PRECONDITION_FROBENIUS)) {
+    refuse("distributed Gram works only with Frobenius preconditioning, and not with adaptive");
+  }
+}
+
+std::vector<int32_t> block_lengths(const Iteration& iteration, Dtype precision) {
+  Blocks best = blocks_below(iteration.steps, iteration.standard ? 1 : gain_limit(precision));
+  // The cost depends only on the number of blocks, so even them out as far as that allows.
+  while (best.largest_gain > 1) {
+    const Blocks tighter = blocks_below(iteration.steps, best.largest_gain);
+    if (tighter.lengths.size() > best.lengths.size()) break;
+    best = tighter;
+  }
+  return best.lengths;
+}
+
+double flops_of(std::span<const int32_t> blocks, int64_t n, int64_t m) {
+  int64_t per_entry = 0;
+  for (const int32_t length : blocks) per_entry += 3 * m + (4 * length - 3) * n;
+  return static_cast<double>(n) * static_cast<double>(n) * static_cast<double>(per_entry);
+}
+
+}  // namespace muon

@@ -1,0 +1,47 @@
+// The Newton-Schulz iteration that a group asks for: its coefficients, restarts and cost.
+#pragma once
+
+#include <muon.h>
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/common/dtype.hpp"
+
+namespace muon {
+
+struct Coefficients {
+  double a = 0;
+  double b = 0;
+  double c = 0;
+
+  bool operator==(const Coefficients&) const = default;
+};
+
+struct Iteration {
+  std::vector<Coefficients> steps;
+  double eps = 0;
+  int32_t norm = MUON_NORM_MAX;
+  int32_t preconditioning = MUON_PRECONDITION_FROBENIUS;
+  bool adaptive = false;
+  bool standard = false;
+
+  [[nodiscard]] uint64_t fingerprint() const;
+  bool operator==(const Iteration&) const = default;
+};
+
+// `count` rows of one of muon_table_values. `custom` serves MUON_TABLE_CUSTOM.
+std::vector<Coefficients> expand_table(int32_t table, std::span<const Coefficients> custom,
+                                       int32_t count, double safety_factor);
+
+// Refuses an iteration that the requested strategy cannot run.
+void check_strategy(muon_strategy strategy, const Iteration& iteration);
+
+// The steps in each block of the Gram form. A block of one step is the standard form.
+std::vector<int32_t> block_lengths(const Iteration& iteration, Dtype precision);
+
+// For an n x m matrix whose Gram matrix is n x n, with one triangle of each symmetric product.
+double flops_of(std::span<const int32_t> blocks, int64_t n, int64_t m);
+
+}  // namespace muon
