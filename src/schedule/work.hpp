@@ -44,9 +44,9 @@ struct Memory {
   bool operator==(const Memory&) const = default;
 };
 
-// For each slot in [begin, end): votes[slot] = cast_vote(binding, the squares of its routes' gradient),
-// and its heads' entries in the logits table = cast_logit(). The sum's order depends on the routes
-// alone. Routes are sorted by slot; a slot may have none, and its gradient may be null.
+// For each slot in [begin, end): votes[slot] = cast_vote(binding, the squares of its routes'
+// gradient), and its heads' entries in the logits table = cast_logit(). The sum's order depends on
+// the routes alone. Routes are sorted by slot; a slot may have none, and its gradient may be null.
 struct Scan {
   int32_t begin = 0;
   int32_t end = 0;

@@ -1,0 +1,210 @@
+#include "src/schedule/collective_schedule.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "src/base/hash.hpp"
+#include "src/layout/fold.hpp"
+
+namespace muon {
+namespace {
+
+// Parameters that one collective serves: they share a pattern, and a root if just one shard holds
+// them.
+struct Section {
+  const Gathering* gathering = nullptr;
+  int32_t root = kNone;
+  std::vector<int32_t> members;  // Positions in the bucket.
+};
+
+int32_t root_of(const Gathering& gathering) {
+  const auto holds = [](const Shard* shard) { return shard->elements > 0; };
+  if (std::ranges::count_if(gathering.shards, holds) != 1) return kNone;
+  return static_cast<int32_t>(std::ranges::find_if(gathering.shards, holds) -
+                              gathering.shards.begin());
+}
+
+std::vector<Section> sections_of(const std::vector<Gathering>& gatherings) {
+  std::vector<Section> sections;
+  for (int32_t member = 0; member < count_of(gatherings); ++member) {
+    const Gathering& gathering = gatherings[member];
+    const int32_t root = root_of(gathering);
+    auto section = std::ranges::find_if(sections, [&](const Section& other) {
+      return other.gathering->pattern == gathering.pattern && other.root == root;
+    });
+    if (section == sections.end()) section = sections.insert(section, {&gathering, root});
+    section->members.push_back(member);
+  }
+  return sections;
+}
+
+class CollectiveBuilder {
+ public:
+  CollectiveBuilder(int32_t rank, const std::vector<Gathering>& gatherings,
+                    const CollectiveShape& shape)
+      : rank_(rank),
+        gatherings_(gatherings),
+        shape_(shape),
+        pack_{.wire = shape.wire},
+        unpack_{.wire = shape.wire, .vetoable = true} {}
+
+  Schedule build(const std::string& subject, int32_t num_ranks) {
+    for (const Section& section : sections_of(gatherings_)) add_section(section);
+
+    const int32_t count = count_of(gatherings_);
+    const Range table = entries<TensorRef>(Space::kArguments, 0, int64_t{2} * count);
+    const Range votes = entries<Vote>(Space::kVotes, 0, count + 1);
+    const Range staging{Space::kWorkspace, 0, schedule_.workspace_bytes};
+    const Range tensors = entries<char>(Space::kTensors, 0, count);
+    schedule_.add({Upload{table, 0}, "upload"});
+    schedule_.add({Upload{votes, table.bytes}, "upload"});
+    if (num_ranks > 1) schedule_.add({Collect{.data = votes, .dtype = Dtype::kF64}, subject});
+    schedule_.add(
+        {Work(std::move(pack_)), "pack", Phase::kPack, kNone, {table, tensors}, {staging}});
+    for (const Collect& collect : collects_) schedule_.add({collect, subject, Phase::kExchange});
+    schedule_.add({Work(std::move(unpack_)),
+                   "unpack",
+                   Phase::kPack,
+                   kNone,
+                   {table, votes, staging},
+                   {tensors}});
+    schedule_.result = votes;
+    return std::move(schedule_);
+  }
+
+ private:
+  // Each of the team has a segment as long as the longest; under a root they are all the same one.
+  void add_section(const Section& section) {
+    const std::vector<int32_t>& team = section.gathering->team;
+    const int64_t element = size_of(shape_.wire);
+    const bool rooted = section.root != kNone;
+    int64_t longest = 0;
+    for (size_t place = 0; place < team.size(); ++place) {
+      int64_t length = 0;
+      for (const int32_t member : section.members)
+        length += gatherings_[member].shards[place]->elements;
+      longest = std::max(longest, length);
+    }
+
+    const Range data{Space::kWorkspace, schedule_.workspace_bytes,
+                     longest * element * (rooted ? 1 : count_of(team))};
+    schedule_.workspace_bytes += round_up(data.bytes, kAlignment);
+    Range own = data;
+    for (int32_t place = 0; place < count_of(team); ++place) {
+      const int64_t offset = data.offset + (rooted ? 0 : place * longest * element);
+      const int64_t length = add_segment(section, place, offset / element);
+      if (team[place] == rank_) own = {Space::kWorkspace, offset, length * element};
+    }
+
+    if (shape_.reduce) {
+      collect(rooted ? CollectiveKind::kReduce : CollectiveKind::kReduceScatter, team, data,
+              section.root);
+      collect(CollectiveKind::kAllReduce, section.gathering->replicas, own, kNone);
+    } else {
+      collect(rooted ? CollectiveKind::kBroadcast : CollectiveKind::kAllGather, team, data,
+              section.root);
+    }
+  }
+
+  void collect(CollectiveKind kind, const std::vector<int32_t>& team, const Range& data,
+               int32_t root) {
+    if (team.size() == 1 || data.bytes == 0) return;
+    collects_.push_back(
+        {kind, schedule_.team_of(team), data, shape_.wire, Reduction::kSum, std::max(root, 0)});
+  }
+
+  // Returns the segment's length.
+  int64_t add_segment(const Section& section, int32_t place, int64_t offset) {
+    int64_t next = offset;
+    for (const int32_t member : section.members) {
+      const Gathering& gathering = gatherings_[member];
+      const Shard& shard = *gathering.shards[place];
+      for (const Part& part : shard.parts) {
+        const Strided wire = packed(part.box, std::exchange(next, next + part.box.elements()));
+        add_copy(member, true, part.box, in_full(member, part.box), wire);
+        if (gathering.team[place] != rank_) continue;
+        add_copy(member, false, part.box,
+                 shard.locate(part, part.box, shape_.strides[member].local), wire);
+      }
+    }
+    return next - offset;
+  }
+
+  [[nodiscard]] Strided in_full(int32_t member, const Box& box) const {
+    const Box full = gatherings_[member].full.value_or(box);
+    Strided place{.strides = shape_.strides[member].full};
+    for (int32_t dim = 0; dim < box.ndim; ++dim) {
+      place.offset += (box.origin[dim] - full.origin[dim]) * place.strides[dim];
+    }
+    return place;
+  }
+
+  // A reduction reads the full tensor and writes the local one; an unshard does the reverse.
+  void add_copy(int32_t member, bool full, const Box& box, const Strided& tensor,
+                const Strided& wire) {
+    const int32_t index = 2 * member + (full ? 1 : 0);
+    const bool packs = full == shape_.reduce;
+    // A mean divides before a 16-bit sum, which could overflow, and otherwise after.
+    const bool divides = shape_.mean && packs == (shape_.wire != Dtype::kF32);
+    const float scale = divides ? 1.0F / static_cast<float>(gatherings_[member].size) : 1.0F;
+    if (packs) {
+      append_copy(pack_.routes, box, tensor, wire, {.source_tensor = index, .scale = scale});
+    } else {
+      append_copy(unpack_.routes, box, wire, tensor, {.target_tensor = index, .scale = scale});
+    }
+  }
+
+  int32_t rank_;
+  const std::vector<Gathering>& gatherings_;
+  const CollectiveShape& shape_;
+  Copy pack_;
+  Copy unpack_;
+  std::vector<Collect> collects_;
+  Schedule schedule_;
+};
+
+// Checks every slice, so that all ranks refuse alike.
+void check_even_replicas(const Crew& crew) {
+  const Slices& mesh = crew.slices();
+  const auto replicas = [&](int32_t rank) {
+    return crew.holders(crew.shard_of(rank), mesh.slice_of(rank)).size();
+  };
+  for (int32_t rank = 0; rank < mesh.num_ranks(); ++rank) {
+    if (replicas(rank) != replicas(mesh.ranks(mesh.slice_of(rank)).front())) {
+      refuse("collectives need the same number of replicas of every shard");
+    }
+  }
+}
+
+}  // namespace
+
+Gathering gathering_of(const ParamPlan& param, std::shared_ptr<const Slices> mesh, int32_t rank) {
+  std::vector<int32_t> shards = shards_by_rank(param.layout->sharding, *param.mesh);
+  Gathering gathering{.pattern = Hash().add(shards, mesh->fingerprint()).value(),
+                      .size = mesh->size()};
+  const int32_t slice = mesh->slice_of(rank);
+  const Crew crew(std::move(shards), std::move(mesh));
+  check_even_replicas(crew);
+
+  const auto replicas = crew.holders(crew.shard_of(rank), slice);
+  gathering.replicas.assign(replicas.begin(), replicas.end());
+  for (const int32_t other : crew.slices().ranks(slice)) {
+    if (crew.replica_of(other) != crew.replica_of(rank)) continue;
+    gathering.team.push_back(other);
+    gathering.shards.push_back(&param.shard_of(other));
+    for (const Part& part : param.shard_of(other).parts) {
+      gathering.full = bounding_box(gathering.full.value_or(part.box), part.box);
+    }
+  }
+  return gathering;
+}
+
+Schedule make_collective_schedule(const Plan& plan, int32_t rank, const Bucket& bucket,
+                                  const std::vector<Gathering>& gatherings,
+                                  const CollectiveShape& shape) {
+  const std::string subject =
+      concat(shape.reduce ? "reduce" : "unshard", " bucket '", bucket.name, "'");
+  return CollectiveBuilder(rank, gatherings, shape).build(subject, plan.num_ranks());
+}
+
+}  // namespace muon
