@@ -97,8 +97,8 @@ enum muon_role_values {
   /** The fp32 master weight. An element that no longer rounds to its weight is reset to the weight,
    *  so it needs no initial value, and follows a weight that the caller overwrites. */
   MUON_ROLE_MASTER = 4,
-  /** Receives the amount to add to the weight (zero if the parameter is skipped). The weight is then
-   *  only read, and is needed only for weight decay and QK-clip. */
+  /** Receives the amount to add to the weight (zero if the parameter is skipped). The weight is
+   * then only read, and is needed only for weight decay and QK-clip. */
   MUON_ROLE_UPDATE = 5,
   /** For QK-clip: the largest attention logit of each query head, dense fp32, `[heads]` or
    *  `[batch..., heads]`. The maximum over ranks is used; give 0 for a head not seen here. */
@@ -193,8 +193,8 @@ typedef struct muon_exchange {
 
 /**
  * Carries out an exchange and returns when it is complete. Returns ::MUON_OK, ::MUON_ERROR_TIMEOUT
- * or ::MUON_ERROR_TRANSPORT. It is called from the library's threads as well as the caller's, at the
- * same time for different tags, and must not call the library.
+ * or ::MUON_ERROR_TRANSPORT. It is called from the library's threads as well as the caller's, at
+ * the same time for different tags, and must not call the library.
  */
 typedef muon_status (*muon_exchange_fn)(void* user, const muon_exchange* exchange);
 
@@ -250,7 +250,8 @@ typedef struct muon_mesh_desc {
 /** Fills `size` bytes of `desc` with the defaults. */
 MUON_API muon_status muon_mesh_desc_init(muon_mesh_desc* desc, size_t size);
 
-/** Creates this rank's mesh; NULL gives the defaults. Collective and blocking. The caller owns it. */
+/** Creates this rank's mesh; NULL gives the defaults. Collective and blocking. The caller owns it.
+ */
 MUON_API muon_status muon_mesh_create(const muon_mesh_desc* desc, muon_mesh** mesh);
 
 /**
@@ -265,7 +266,8 @@ MUON_API muon_status muon_mesh_create_threads(const muon_mesh_desc* desc, muon_m
 /** Writes ::MUON_NCCL_ID_BYTES to `id`, for one rank to share with the others. */
 MUON_API muon_status muon_nccl_unique_id(void* id, size_t size);
 
-/** The sub-mesh through this rank along the named axes, in that order. Local. The caller owns it. */
+/** The sub-mesh through this rank along the named axes, in that order. Local. The caller owns it.
+ */
 MUON_API muon_status muon_mesh_select(const muon_mesh* mesh, const char* const* axis_names,
                                       int32_t num_axes, muon_mesh** result);
 
@@ -317,8 +319,9 @@ MUON_API muon_status muon_mesh_get_info(const muon_mesh* mesh, muon_mesh_info* i
 MUON_API muon_status muon_mesh_set_num_threads(muon_mesh* mesh, int32_t num_threads);
 
 /**
- * Ends communication in good order, once all steps are done. Collective over the mesh first created,
- * and blocking. Optional, except that it ends MPI if ::MUON_TRANSPORT_MPI_WORLD started it.
+ * Ends communication in good order, once all steps are done. Collective over the mesh first
+ * created, and blocking. Optional, except that it ends MPI if ::MUON_TRANSPORT_MPI_WORLD started
+ * it.
  */
 MUON_API muon_status muon_mesh_shutdown(muon_mesh* mesh);
 
@@ -342,8 +345,8 @@ enum muon_placement_values {
   MUON_PLACEMENT_REPLICATE = 0, /**< Every rank of the axis holds the same elements. */
   /** Dimension `dim` is cut into chunks of the rounded-up size; the last may be short or empty. */
   MUON_PLACEMENT_SHARD = 1,
-  /** Dimension `dim` is cut into `split_factor` parts, each is sharded, and a rank joins its chunks.
-   *  This is FSDP on a dimension that a later axis shards too. */
+  /** Dimension `dim` is cut into `split_factor` parts, each is sharded, and a rank joins its
+   * chunks. This is FSDP on a dimension that a later axis shards too. */
   MUON_PLACEMENT_STRIDED_SHARD = 2,
   MUON_PLACEMENT_OWNED = 3, /**< Rank `owner` of the axis holds everything, the others nothing. */
   /** What the other axes leave is flattened row-major, and rank `i` of the axis holds elements
@@ -390,8 +393,8 @@ typedef struct muon_view {
   const int32_t* batch_axes;  /**< Each index along these is a separate matrix. */
   const int32_t* output_axes; /**< Flattened, in this order, into the rows. */
   const int32_t* input_axes;  /**< Flattened, in this order, into the columns. */
-  const int64_t* sections;    /**< Cuts the rows into matrices of these heights, as for fused QKV. */
-  int32_t num_sections;       /**< The length of `sections`. */
+  const int64_t* sections; /**< Cuts the rows into matrices of these heights, as for fused QKV. */
+  int32_t num_sections;    /**< The length of `sections`. */
   /** With sections: the rows are this many query groups, each with an equal share of every section.
    *  A section's shares form one matrix. 0 or 1: not interleaved. */
   int32_t groups;
@@ -570,8 +573,8 @@ typedef struct muon_group_desc {
 } muon_group_desc;
 
 /**
- * Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at 0.95,
- * eps 0, five Jordan steps and ::MUON_SCALE_SHAPE.
+ * Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at
+ * 0.95, eps 0, five Jordan steps and ::MUON_SCALE_SHAPE.
  */
 MUON_API muon_status muon_group_desc_init(muon_group_desc* desc, size_t size);
 
@@ -828,8 +831,8 @@ typedef struct muon_collective_desc {
   uint32_t struct_size;       /**< `sizeof(muon_collective_desc)`. */
   int32_t num_tensors;        /**< The length of `tensors`. */
   const muon_tensor* tensors; /**< Other buckets' tensors, and other roles, are passed over. */
-  /** The data-parallel ranks. NULL: each parameter's whole mesh. A full tensor is the smallest block
-   *  that holds all their shards, so with tensor parallelism it is this rank's slice. */
+  /** The data-parallel ranks. NULL: each parameter's whole mesh. A full tensor is the smallest
+   * block that holds all their shards, so with tensor parallelism it is this rank's slice. */
   const muon_mesh* mesh;
   void* stream;      /**< On CUDA: the `cudaStream_t` to order the work on. */
   muon_dtype dtype;  /**< The type on the wire. */
@@ -848,8 +851,9 @@ MUON_API muon_status muon_bucket_unshard(muon_bucket* bucket, const muon_collect
                                          muon_request** request);
 
 /**
- * Starts filling each ::MUON_ROLE_GRAD from the ranks' ::MUON_ROLE_FULL_GRAD: a reduce-scatter if it
- * is sharded, a reduction if owned, an all-reduce if replicated. Otherwise as muon_bucket_unshard().
+ * Starts filling each ::MUON_ROLE_GRAD from the ranks' ::MUON_ROLE_FULL_GRAD: a reduce-scatter if
+ * it is sharded, a reduction if owned, an all-reduce if replicated. Otherwise as
+ * muon_bucket_unshard().
  */
 MUON_API muon_status muon_bucket_reduce(muon_bucket* bucket, const muon_collective_desc* desc,
                                         muon_request** request);
@@ -981,8 +985,8 @@ MUON_API muon_status muon_step_get_stats(muon_step* step, muon_step_stats* stats
 
 /**
  * Releases the handle. A step that is queued whole on CUDA goes on. On one CPU rank it is finished
- * first. Any other unfinished step is aborted, which fails the optimizer. On the CPU, nothing touches
- * the caller's tensors after this returns.
+ * first. Any other unfinished step is aborted, which fails the optimizer. On the CPU, nothing
+ * touches the caller's tensors after this returns.
  */
 MUON_API void muon_step_destroy(muon_step* step);
 

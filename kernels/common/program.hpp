@@ -4,8 +4,8 @@
 // memory: kWideRegisters of n x m and kSquareRegisters of n x n, the latter always symmetric. Their
 // layout is the device's own. Each instruction computes in fp32 or better and rounds once, to the
 // program's precision, as it writes a register. Its target is never one of its sources, except in
-// kUnitTrace and kRescale, which work in place. Registers hold nothing from one program to the next.
-// The powers of two that keep fp16 in range are already folded into `alpha` and `beta`.
+// kUnitTrace and kRescale, which work in place. Registers hold nothing from one program to the
+// next. The powers of two that keep fp16 in range are already folded into `alpha` and `beta`.
 #pragma once
 
 #include <muon.h>
@@ -23,7 +23,8 @@ inline constexpr int8_t kNoRegister = -1;
 
 // W is a wide register and S a square one. F is the Frobenius norm that kLoad found.
 enum class Opcode : uint8_t {
-  // W[target] = U * load_factor(), multiplied in double precision with denormals kept. F is the root
+  // W[target] = U * load_factor(), multiplied in double precision with denormals kept. F is the
+  // root
   // of the sum of U's squares, taken in double precision and in a fixed order.
   kLoad,
   // W[target] = U * load_factor(), with F the root of the double that kSumSquares's place holds.

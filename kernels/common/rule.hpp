@@ -10,7 +10,8 @@
 
 namespace muon {
 
-// A group's elementwise hyperparameters and the step's guards. The small fields hold muon.h's enums.
+// A group's elementwise hyperparameters and the step's guards. The small fields hold muon.h's
+// enums.
 struct Rule {
   double lr = 0;
   double weight_decay = 0;

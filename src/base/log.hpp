@@ -14,7 +14,9 @@ class Log {
   Log() = default;
   Log(muon_log_fn callback, void* user);
 
-  [[nodiscard]] bool wants(int32_t level) const { return callback_ != nullptr || level <= printed_; }
+  [[nodiscard]] bool wants(int32_t level) const {
+    return callback_ != nullptr || level <= printed_;
+  }
 
   template <typename... Parts>
   void write(int32_t level, const Parts&... parts) const {

@@ -9,7 +9,8 @@ namespace {
 template <typename Number>
 void append_number(std::string& text, Number value) {
   std::array<char, 32> digits{};
-  text.append(digits.data(), std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
+  text.append(digits.data(),
+              std::to_chars(digits.data(), digits.data() + digits.size(), value).ptr);
 }
 
 }  // namespace
@@ -58,7 +59,8 @@ bool is_utf8(std::string_view text) {
       if (at == text.size() || (text[at] & 0xC0) != 0x80) return false;
       code = code << 6U | (static_cast<unsigned char>(text[at]) & 0x3FU);
     }
-    if (code < kSmallest[tail] || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000)) return false;
+    if (code < kSmallest[tail] || code > 0x10FFFF || (code >= 0xD800 && code < 0xE000))
+      return false;
   }
   return true;
 }

@@ -119,7 +119,8 @@ bool any_overlap(std::vector<Box> boxes) {
 }
 
 int32_t checked_dim(int32_t dim, int32_t ndim) {
-  if (dim < -ndim || dim >= ndim) refuse("axis ", dim, " is out of range for a ", ndim, "-D tensor");
+  if (dim < -ndim || dim >= ndim)
+    refuse("axis ", dim, " is out of range for a ", ndim, "-D tensor");
   return dim < 0 ? dim + ndim : dim;
 }
 

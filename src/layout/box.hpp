@@ -39,7 +39,8 @@ std::optional<Box> intersect(const Box& left, const Box& right);
 // The smallest box that holds both.
 Box bounding_box(const Box& left, const Box& right);
 
-// The parts of `box` whose index, flattened row-major over `dims`, is in [begin, end); in that order.
+// The parts of `box` whose index, flattened row-major over `dims`, is in [begin, end); in that
+// order.
 std::vector<Box> boxes_of_range(const Box& box, std::span<const int32_t> dims, int64_t begin,
                                 int64_t end);
 

@@ -58,7 +58,8 @@ std::vector<Folded> fold(const Box& box, std::span<const Strided> operands) {
     std::vector<Folded> repeated;
     for (int64_t index = 0; index < loop.extent; ++index) {
       for (Folded block : blocks) {
-        for (size_t i = 0; i < operands.size(); ++i) block.walks[i].offset += index * loop.strides[i];
+        for (size_t i = 0; i < operands.size(); ++i)
+          block.walks[i].offset += index * loop.strides[i];
         repeated.push_back(block);
       }
     }

@@ -1,4 +1,5 @@
-// Turns a box, and where it lies in several operands, into the few strided blocks that kernels walk.
+// Turns a box, and where it lies in several operands, into the few strided blocks that kernels
+// walk.
 #pragma once
 
 #include <array>

@@ -17,8 +17,8 @@ struct Axis {
 // The product of the sizes. Refuses bad sizes and bandwidths, and repeated or empty names.
 int32_t checked_size(std::span<const Axis> axes);
 
-// A mesh, with all its parallel copies. A sub-mesh keeps the axes that it left out as hidden ones, so
-// every rank knows every slice of it, and can plan for all.
+// A mesh, with all its parallel copies. A sub-mesh keeps the axes that it left out as hidden ones,
+// so every rank knows every slice of it, and can plan for all.
 class Grid {
  public:
   explicit Grid(std::vector<Axis> axes);

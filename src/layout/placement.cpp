@@ -91,7 +91,8 @@ void take_flat_range(Shard& shard, const Placement& flat, int32_t index) {
       const auto kept = intersect(range, local_box(part));
       if (!kept) continue;
       Part& added = parts.emplace_back(Part{*kept, kept->origin});
-      for (const int32_t dim : dims) added.box.origin[dim] += part.box.origin[dim] - part.local[dim];
+      for (const int32_t dim : dims)
+        added.box.origin[dim] += part.box.origin[dim] - part.local[dim];
     }
   }
   shard.parts = std::move(parts);
@@ -128,7 +129,8 @@ Shard shard_at(const Shape& shape, std::span<const Axis> axes,
   shard.parts = product_of(dims);
   for (const Runs& runs : dims) shard.local_shape.push_back(length_of(runs));
   const auto flat = std::ranges::find(placements, MUON_PLACEMENT_FLAT, &Placement::kind);
-  if (flat != placements.end()) take_flat_range(shard, *flat, coordinates[flat - placements.begin()]);
+  if (flat != placements.end())
+    take_flat_range(shard, *flat, coordinates[flat - placements.begin()]);
   count_elements(shard);
   return shard;
 }

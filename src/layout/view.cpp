@@ -75,7 +75,8 @@ Cuts cut_sections(const View& view, int64_t rows) {
     total = checked_add(total, section);
     sum += concat(sum.empty() ? "" : "+", section);
   }
-  if (total != rows) refuse("sections ", sum, " = ", total, ", but the output axis has ", rows, " rows");
+  if (total != rows)
+    refuse("sections ", sum, " = ", total, ", but the output axis has ", rows, " rows");
   if (groups * count_of(view.sections) > MUON_MAX_BOXES) {
     refuse("sections times groups is more than ", int32_t{MUON_MAX_BOXES});
   }
@@ -100,9 +101,11 @@ Cuts cut_rows(const View& view, int64_t rows) {
   }
   if (view.groups > 1) refuse("query groups interleave sections, but the view has none");
   const int64_t heads = std::max(view.heads, 1);
-  if (rows % heads != 0) refuse("the output axis's ", rows, " rows do not divide into ", heads, " heads");
+  if (rows % heads != 0)
+    refuse("the output axis's ", rows, " rows do not divide into ", heads, " heads");
   Cuts cuts;
-  for (int64_t row = 0; row < rows; row += rows / heads) cuts.push_back({{row, row + rows / heads}});
+  for (int64_t row = 0; row < rows; row += rows / heads)
+    cuts.push_back({{row, row + rows / heads}});
   return cuts;
 }
 
@@ -166,8 +169,8 @@ std::vector<HeadRun> head_runs(const Attention& attention, int32_t key_heads, in
   const int64_t heads = (has_queries ? attention.query_heads : 0) + (has_keys ? key_heads : 0);
   const int64_t other_rows = rows - checked_mul(heads, attention.head_size);
   if (other_rows < 0 || other_rows % groups != 0 || (other_rows > 0 && has_queries != has_keys)) {
-    refuse(heads, " attention heads of ", attention.head_size, " rows do not fit the output axis's ",
-           rows, " rows");
+    refuse(heads, " attention heads of ", attention.head_size,
+           " rows do not fit the output axis's ", rows, " rows");
   }
 
   std::vector<HeadRun> runs;
@@ -293,8 +296,9 @@ Heads lower_attention(const Shape& shape, const View& view, const Attention& att
   }
   if (attention.query_heads < 1 || key_heads < 1 || attention.query_heads % key_heads != 0 ||
       attention.head_size < 1) {
-    refuse("attention has ", attention.query_heads, " query heads and ", key_heads, " key heads of ",
-           attention.head_size, " rows; all must be positive, and query heads a multiple of key heads");
+    refuse("attention has ", attention.query_heads, " query heads and ", key_heads,
+           " key heads of ", attention.head_size,
+           " rows; all must be positive, and query heads a multiple of key heads");
   }
   const Sides sides = sides_of(shape, view);
   if (std::max<int64_t>(sides.count, 1) > MUON_MAX_BOXES / attention.query_heads) {

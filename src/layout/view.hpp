@@ -21,8 +21,8 @@ struct View {
   int32_t heads = 0;
 };
 
-// A box of the tensor, and its place in a matrix. A step along an output axis moves `steps` rows, and
-// along an input axis that many columns.
+// A box of the tensor, and its place in a matrix. A step along an output axis moves `steps` rows,
+// and along an input axis that many columns.
 struct Tile {
   Box box;
   int64_t row = 0;
@@ -55,8 +55,8 @@ std::vector<Piece> pieces_of(const Matrix& matrix, const Shard& shard);
 
 int64_t shared_elements(const Matrix& matrix, const Shard& shard);
 
-// What a shard holds of a matrix, as a matrix of its own. A side that it holds whole keeps its order.
-// Nothing if that is not some rows times some columns.
+// What a shard holds of a matrix, as a matrix of its own. A side that it holds whole keeps its
+// order. Nothing if that is not some rows times some columns.
 std::optional<Matrix> block_of(const Matrix& matrix, const Shard& shard);
 
 struct Attention {

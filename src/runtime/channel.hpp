@@ -23,8 +23,8 @@ struct Message {
 };
 
 // Always in place. An all-gather or reduce-scatter has `count` elements for each rank at `data`, of
-// which this rank's part is its input or its output; the other parts of the latter then hold anything.
-// An all-reduce gives every rank the same bits.
+// which this rank's part is its input or its output; the other parts of the latter then hold
+// anything. An all-reduce gives every rank the same bits.
 struct Collective {
   CollectiveKind kind = CollectiveKind::kAllReduce;
   Dtype dtype = Dtype::kF32;
@@ -40,9 +40,10 @@ struct Collective {
 // On host memory, exchange() and collective() block until they are done, and `stream` is null. On
 // device memory they queue the transfer on `stream`, and check() reports a later failure.
 //
-// Nothing waits for a peer longer than the timeout. An error names the peer where it is known, by its
-// rank in the root channel. When a call has thrown, or a channel is destroyed, nothing touches the
-// buffers any more. The destructor never waits for a peer. A subgroup keeps alive what it needs.
+// Nothing waits for a peer longer than the timeout. An error names the peer where it is known, by
+// its rank in the root channel. When a call has thrown, or a channel is destroyed, nothing touches
+// the buffers any more. The destructor never waits for a peer. A subgroup keeps alive what it
+// needs.
 class Channel : public Interface {
  public:
   [[nodiscard]] virtual int32_t rank() const = 0;
@@ -63,8 +64,8 @@ class Channel : public Interface {
 
   // Throws if the channel was aborted, or a queued transfer has failed.
   virtual void check() = 0;
-  // Makes blocked and later calls throw MUON_ERROR_ABORTED, here and in the subgroups made from this
-  // channel, and tells the peers if that is possible without waiting.
+  // Makes blocked and later calls throw MUON_ERROR_ABORTED, here and in the subgroups made from
+  // this channel, and tells the peers if that is possible without waiting.
   virtual void abort() noexcept = 0;
   // On the root channel: waits for all ranks, then ends the transport in good order.
   virtual void shutdown() = 0;

@@ -40,8 +40,8 @@ struct Span {
 // The end of a run. It may be used from any thread, and may outlive its queue.
 class Completion : public Interface {
  public:
-  // Whether the run is over, after waiting at most `timeout`. A failed run is over once nothing of it
-  // touches memory any more; the error goes to the queue's Failure.
+  // Whether the run is over, after waiting at most `timeout`. A failed run is over once nothing of
+  // it touches memory any more; the error goes to the queue's Failure.
   virtual bool wait_for(std::chrono::milliseconds timeout) = 0;
   // Once it is over: the bytes that Queue::finish was asked for, and a timed run's spans.
   [[nodiscard]] virtual std::span<const std::byte> result() const = 0;
@@ -50,8 +50,8 @@ class Completion : public Interface {
 
 // Two streams, and numbered events between them. One thread calls it at a time, and no call but
 // prepare() and drain() waits for queued work. A run is start(), any launches, then finish(); it
-// follows the whole of the run before. Once the queue's Failure is raised, work that has not started
-// may be dropped, but every Completion still ends. `caller` is the caller's cudaStream_t.
+// follows the whole of the run before. Once the queue's Failure is raised, work that has not
+// started may be dropped, but every Completion still ends. `caller` is the caller's cudaStream_t.
 class Queue : public Interface {
  public:
   // Keeps no reference to `work`.

@@ -22,9 +22,10 @@ struct Plugin {
   // One line on what was found. Throws MUON_ERROR_UNAVAILABLE with the reason if it cannot work.
   std::string (*describe)() = nullptr;
   std::shared_ptr<Device> (*open_device)(const DeviceOptions& options) = nullptr;
-  // The root channel, from the transport's own fields of `desc`. A transport that knows its rank and
-  // size ignores those in `options`. `device` is null for a transport of host memory.
-  std::shared_ptr<Channel> (*open_channel)(const muon_mesh_desc& desc, const ChannelOptions& options,
+  // The root channel, from the transport's own fields of `desc`. A transport that knows its rank
+  // and size ignores those in `options`. `device` is null for a transport of host memory.
+  std::shared_ptr<Channel> (*open_channel)(const muon_mesh_desc& desc,
+                                           const ChannelOptions& options,
                                            const std::shared_ptr<Device>& device) = nullptr;
   // Writes MUON_NCCL_ID_BYTES.
   void (*unique_id)(void* id) = nullptr;

@@ -1,0 +1,154 @@
+// The structs' defaults, and the presets.
+#include <cstring>
+
+#include "src/api/barrier.hpp"
+#include "src/api/groups.hpp"
+#include "src/api/input.hpp"
+
+namespace muon {
+namespace {
+
+// A newer caller's struct is longer, and zero in its new fields means the old behaviour.
+template <typename Struct>
+muon_status initialize(Struct* target, size_t size, Struct defaults = {}) {
+  return barrier([&] {
+    if (target == nullptr) refuse("the struct to fill is NULL");
+    defaults.struct_size = size > UINT32_MAX ? 0 : static_cast<uint32_t>(size);
+    check_output_struct(&defaults, sizeof(Struct), "the struct to fill");
+    std::memset(target, 0, size);
+    *target = defaults;
+  });
+}
+
+muon_group_desc preset_group(int32_t preset) {
+  muon_group_desc group = kDefaultGroup;
+  group.lr = 1e-3;
+  group.eps = 1e-7;
+  switch (preset) {
+    case MUON_PRESET_TORCH:
+      group.weight_decay = 0.1;
+      break;
+    case MUON_PRESET_OPTAX:
+      group.momentum_form = MUON_MOMENTUM_BIAS_CORRECTED;
+      group.norm = MUON_NORM_ADD;
+      group.eps = 1e-8;
+      break;
+    case MUON_PRESET_MEGATRON:
+      group.nesterov = 0;
+      group.table = MUON_TABLE_QUINTIC;
+      group.scale = MUON_SCALE_LONG_SIDE;
+      group.weight_decay = 0.01;
+      break;
+    case MUON_PRESET_MOTIF:
+      group.momentum_form = MUON_MOMENTUM_SUM;
+      group.norm = MUON_NORM_ADD;
+      group.table = MUON_TABLE_QUINTIC;
+      group.scale = MUON_SCALE_LONG_SIDE;
+      group.scale_factor = 0.2;
+      group.weight_decay = 0.1;
+      break;
+    case MUON_PRESET_ADAMW:
+      group.algorithm = MUON_ALGORITHM_ADAMW;
+      group.momentum = 0.9;
+      group.nesterov = 0;
+      group.eps = 1e-8;
+      group.weight_decay = 0.01;
+      break;
+    default:
+      refuse("unknown preset ", preset);
+  }
+  return group;
+}
+
+}  // namespace
+}  // namespace muon
+
+using namespace muon;
+
+muon_status muon_group_desc_init(muon_group_desc* desc, size_t size) {
+  return initialize(desc, size, kDefaultGroup);
+}
+
+muon_status muon_group_desc_preset(muon_group_desc* desc, size_t size, int32_t preset) {
+  muon_group_desc group{};
+  const muon_status status = barrier([&] { group = preset_group(preset); });
+  return status == MUON_OK ? initialize(desc, size, group) : status;
+}
+
+muon_status muon_mesh_desc_init(muon_mesh_desc* desc, size_t size) {
+  return initialize(desc, size, {.device_index = -1});
+}
+
+muon_status muon_tensor_init(muon_tensor* tensor, size_t size) { return initialize(tensor, size); }
+
+muon_status muon_callbacks_init(muon_callbacks* callbacks, size_t size) {
+  return initialize(callbacks, size);
+}
+
+muon_status muon_mesh_info_init(muon_mesh_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_placement_init(muon_placement* placement, size_t size) {
+  return initialize(placement, size);
+}
+
+muon_status muon_box_init(muon_box* box, size_t size) { return initialize(box, size); }
+
+muon_status muon_view_init(muon_view* view, size_t size) { return initialize(view, size); }
+
+muon_status muon_attention_init(muon_attention* attention, size_t size) {
+  return initialize(attention, size);
+}
+
+muon_status muon_param_desc_init(muon_param_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_orthogonalize_desc_init(muon_orthogonalize_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_bucket_desc_init(muon_bucket_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_optimizer_desc_init(muon_optimizer_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_optimizer_info_init(muon_optimizer_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_param_info_init(muon_param_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_matrix_info_init(muon_matrix_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_rank_info_init(muon_rank_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_bucket_info_init(muon_bucket_info* info, size_t size) {
+  return initialize(info, size);
+}
+
+muon_status muon_collective_desc_init(muon_collective_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_step_desc_init(muon_step_desc* desc, size_t size) {
+  return initialize(desc, size);
+}
+
+muon_status muon_step_stats_init(muon_step_stats* stats, size_t size) {
+  return initialize(stats, size);
+}
+
+muon_status muon_checkpoint_desc_init(muon_checkpoint_desc* desc, size_t size) {
+  return initialize(desc, size);
+}

@@ -1,0 +1,115 @@
+// Reading an optimizer's plan.
+#include <algorithm>
+
+#include "src/api/barrier.hpp"
+#include "src/api/handles.hpp"
+#include "src/api/input.hpp"
+#include "src/plan/report.hpp"
+
+namespace muon {
+namespace {
+
+template <typename Read>
+muon_status read_plan(muon_optimizer* handle, const Read& read) {
+  return barrier([&] {
+    Optimizer& optimizer = *checked(handle).optimizer;
+    const std::scoped_lock lock(optimizer.mutex());
+    read(*optimizer.plan(), optimizer.rank());
+  });
+}
+
+std::vector<muon_box> boxes_of(const Shard& shard, int32_t position) {
+  std::vector<muon_box> boxes;
+  boxes.reserve(shard.parts.size());
+  for (const Part& part : shard.parts) {
+    boxes.push_back({sizeof(muon_box), position, part.box.origin.data(), part.box.extent.data(),
+                     part.local.data()});
+  }
+  return boxes;
+}
+
+}  // namespace
+}  // namespace muon
+
+using namespace muon;
+
+muon_status muon_optimizer_get_info(muon_optimizer* optimizer, muon_optimizer_info* info) {
+  return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
+    write_struct(info,
+                 {.num_params = count_of(plan.params),
+                  .num_groups = count_of(plan.description->groups),
+                  .num_buckets = count_of(plan.buckets),
+                  .num_matrices = plan.num_matrices,
+                  .num_ranks = plan.num_ranks(),
+                  .rank = rank,
+                  .precision = static_cast<muon_dtype>(plan.description->precision),
+                  .workspace_bytes = plan.workspace_bytes(rank),
+                  .state_bytes = plan.state_bytes(rank)},
+                 "muon_optimizer_info");
+  });
+}
+
+muon_status muon_optimizer_get_param(muon_optimizer* optimizer, int32_t param,
+                                     muon_param_info* info) {
+  return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
+    const ParamPlan& planned = plan.params[read_index(param, count_of(plan.params), "parameter")];
+    const Param& described = plan.description->params[param];
+    const Shard& shard = planned.shard_of(rank);
+    const std::vector<muon_box>& boxes =
+        optimizer->boxes.try_emplace(param, boxes_of(shard, planned.mesh->position_of(rank)))
+            .first->second;
+    write_struct(info,
+                 {.bucket = planned.bucket,
+                  .name = described.name.c_str(),
+                  .shape = described.shape.data(),
+                  .local_shape = shard.local_shape.data(),
+                  .boxes = boxes.data(),
+                  .local_elements = shard.elements,
+                  .ndim = count_of(described.shape),
+                  .local_ndim = count_of(shard.local_shape),
+                  .num_boxes = count_of(boxes),
+                  .group = described.group,
+                  .first_matrix = planned.first_matrix,
+                  .num_matrices = count_of(planned.layout->matrices)},
+                 "muon_param_info");
+  });
+}
+
+muon_status muon_optimizer_get_matrix(muon_optimizer* optimizer, int32_t matrix,
+                                      muon_matrix_info* info) {
+  return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
+    const Job& job = plan.job_serving(read_index(matrix, plan.num_matrices, "matrix"), rank);
+    write_struct(info,
+                 {.param = job.param,
+                  .rows = job.matrix->rows,
+                  .columns = job.matrix->columns,
+                  .flops = job.flops,
+                  .bucket = plan.params[job.param].bucket,
+                  .strategy = job.site->strategy,
+                  .owner = plan.owner_position(job),
+                  .owner_rank = job.owner},
+                 "muon_matrix_info");
+  });
+}
+
+muon_status muon_optimizer_get_rank(muon_optimizer* optimizer, int32_t rank, muon_rank_info* info) {
+  return read_plan(optimizer, [&](const Plan& plan, int32_t /*own_rank*/) {
+    const Share& share = plan.shares[read_index(rank, plan.num_ranks(), "rank")];
+    write_struct(info,
+                 {.num_matrices = share.num_matrices,
+                  .flops = share.flops,
+                  .bytes_sent = share.bytes_sent,
+                  .bytes_received = share.bytes_received,
+                  .workspace_bytes = plan.workspace_bytes(rank),
+                  .state_bytes = plan.state_bytes(rank)},
+                 "muon_rank_info");
+  });
+}
+
+muon_status muon_optimizer_get_plan(muon_optimizer* optimizer, const char** json) {
+  return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
+    const char*& result = output(json, "JSON");
+    if (optimizer->plan_json.empty()) optimizer->plan_json = plan_json(plan, rank);
+    result = optimizer->plan_json.c_str();
+  });
+}

@@ -1,0 +1,24 @@
+// How ranks learn of each other's errors, and of differences between them, outside a step. A null
+// channel stands for a rank alone.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "src/plan/description.hpp"
+#include "src/runtime/channel.hpp"
+
+namespace muon {
+
+// Runs `body`, which does not communicate. If it throws on any rank, this throws on all: the rank's
+// own error, or else that of the lowest rank that failed.
+void agree(Channel* channel, const std::function<void()>& body);
+
+// Gives every rank the root's text.
+void broadcast(Channel* channel, std::string& text, int32_t root);
+
+// Throws MUON_ERROR_MISMATCH on all ranks, naming the first entry in which one differs from rank 0.
+void check_alike(Channel* channel, const std::vector<DigestEntry>& digest);
+
+}  // namespace muon

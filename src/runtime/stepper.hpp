@@ -1,0 +1,74 @@
+// One plan's steps on one rank: its tables and workspace, and the arguments of the next step.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "src/runtime/executor.hpp"
+#include "src/runtime/tensor.hpp"
+#include "src/schedule/step_schedule.hpp"
+
+namespace muon {
+
+// Counts become doubles in the bias corrections.
+inline constexpr int64_t kMaxStepCount = int64_t{1} << 53;
+
+// A range of a plan's slots.
+struct Slots {
+  int32_t begin = 0;
+  int32_t end = 0;
+};
+
+Slots slots_of(const Plan& plan);
+Slots slots_of(const Bucket& bucket);
+
+class Stepper {
+ public:
+  // Allocates the tables, and the workspace unless the caller lends it.
+  Stepper(Device& device, std::shared_ptr<const Plan> plan, int32_t rank);
+
+  void set_workspace(std::byte* workspace);
+  [[nodiscard]] bool has_workspace() const { return has_workspace_; }
+
+  // Blocking, and by parameter index.
+  [[nodiscard]] std::vector<int64_t> counts();
+  void set_counts(std::span<const int64_t> counts);
+
+  // These set the next step's arguments. `tensors` is by slot, from `slots.begin`, with the state.
+  void set_early(bool early);
+  void set_groups(std::vector<Group> groups);
+  [[nodiscard]] std::span<const Group> groups() const { return groups_; }
+  void bind(Slots slots, std::span<const TensorSet> tensors);
+  // Unbinds the slots, and votes against one parameter; or against all of them, if kNone.
+  void refuse(Slots slots, int32_t param);
+
+  // Whether executable() would have to build one.
+  [[nodiscard]] bool stale() const { return !executable_; }
+  const std::shared_ptr<Executable>& executable();
+  [[nodiscard]] std::span<const std::byte> arguments() const {
+    return std::as_bytes(std::span(bindings_));
+  }
+  // Keeps the executable for good: a graph of the caller's refers to it.
+  void pin();
+
+ private:
+  // Sets a part of the shape, and drops the executable if that changes it.
+  template <typename Value>
+  void reshape(Value& part, const Value& value);
+
+  Device& device_;
+  std::shared_ptr<const Plan> plan_;
+  int32_t rank_;
+  bool has_workspace_ = false;
+  Blocks blocks_;
+  std::vector<int32_t> param_by_slot_;
+  std::vector<Binding> bindings_;
+  std::vector<Group> groups_;
+  StepShape shape_;
+  std::shared_ptr<Executable> executable_;
+  std::vector<std::shared_ptr<Executable>> pinned_;
+};
+
+}  // namespace muon
