@@ -1,0 +1,70 @@
+const C = MeshMuon.LibMuon
+include("../gen/generate.jl")
+
+members() = [name => getglobal(C, name) for name in names(C; all=true)
+             if startswith(lowercase(string(name)), "muon_")]
+
+"Static assertions of what Julia believes, for a C compiler to check against the header."
+function layout_assertions()
+    c_types = Dict(Int32 => "int32_t", UInt32 => "uint32_t", Int64 => "int64_t", Float64 => "double")
+    claims = String[]
+    for (name, value) in members()
+        value isa Integer && push!(claims, "$name == $value")
+        value isa DataType && isstructtype(value) || continue
+        push!(claims, "sizeof($name) == $(sizeof(value))")
+        for (index, (field, type)) in enumerate(zip(fieldnames(value), fieldtypes(value)))
+            member = "(($name*)0)->$field"
+            push!(claims, "offsetof($name, $field) == $(fieldoffset(value, index))",
+                  type <: Ptr ? "sizeof(&*$member) == $(sizeof(type))" :
+                  "_Generic($member, $(c_types[type]): 1, default: 0)")
+        end
+    end
+    return ["_Static_assert($claim, \"$claim\");" for claim in claims]
+end
+
+function compiles(lines)
+    command = `$(get(ENV, "CC", "cc")) -std=c11 -w -fsyntax-only -include $(Generate.HEADER) -x c -`
+    return success(pipeline(command; stdin=IOBuffer(join(lines, "\n")), stderr))
+end
+
+if isfile(Generate.HEADER)
+    header = read(Generate.HEADER, String)
+
+    @testset "the generated module is up to date (run gen/generate.jl)" begin
+        is_current = Generate.generate(header) == read(Generate.OUTPUT, String)
+        @test is_current
+        @test_throws "cannot translate" Generate.generate("union u { int32_t a; };")
+        @test pkgversion(MeshMuon) == MeshMuon.library_version()
+    end
+
+    @testset "struct layouts and constants are C's" begin
+        claims = layout_assertions()
+        @test count(contains("assert(sizeof(muon_"), claims) == count(r"typedef struct \w+ \{", header)
+        @test compiles(claims)
+    end
+else
+    @test_skip "muon.h is only in the repository"
+end
+
+@testset "the library has every function, and the package uses each" begin
+    folder = dirname(pathof(MeshMuon))
+    source = join(read(joinpath(folder, file), String) for file in readdir(folder) if file != "LibMuon.jl")
+    functions = [name for (name, value) in members() if value isa Function]
+    @test all(name -> MeshMuon.library_symbol(name) != C_NULL, functions)
+    used(name) = occursin(Regex("\\b$(chopsuffix(string(name), "_init"))\\b"), source)
+    @test filter(!used, functions) == []
+    @test startswith(MeshMuon.library_info(), "{")
+end
+
+@testset "a missing library is explained" begin
+    withenv("MUON_LIBRARY" => joinpath(mktempdir(), "nothing.so")) do
+        @test_throws ["set ENV[\"MUON_LIBRARY\"]", "nothing.so"] MeshMuon.open_library()
+    end
+    withenv("MUON_LIBRARY" => "libc.so.6") do
+        @test_throws "is not libmuon" MeshMuon.open_library()
+    end
+end
+
+@testset "every public name has a docstring" begin
+    @test Docs.undocumented_names(MeshMuon) == []
+end

@@ -1,0 +1,27 @@
+# Runs the suites named on the command line, `core` and `optimisers`; by default, both.
+using MeshMuon
+using Random: Xoshiro
+using Test
+
+const SUITES = isempty(ARGS) ? ["core", "optimisers"] : ARGS
+
+include("support.jl")
+
+@testset "MeshMuon" verbose = true begin
+    if "core" in SUITES
+        @testset "$name" for name in ("abi", "steps", "meshes", "lifetimes", "checkpoints")
+            include("$name.jl")
+        end
+    end
+    if "optimisers" in SUITES
+        if isnothing(Base.find_package("Optimisers"))
+            println("SKIPPED: Optimisers.jl is not in the load path")
+            @test_skip "Optimisers.jl"
+        else
+            include("optimisers.jl")
+        end
+    end
+    if "core" in SUITES || isdefined(@__MODULE__, :Optimisers)
+        @testset "manual" include("manual.jl")
+    end
+end

@@ -1,0 +1,40 @@
+# The Julia package's suites. They use the standard library alone, and never the package manager.
+if(MUON_SANITIZE)
+  return()
+endif()
+find_program(MUON_JULIA julia)
+if(NOT MUON_JULIA)
+  muon_skip_suite(julia "julia was not found")
+  return()
+endif()
+
+set(MUON_JULIA_PACKAGES "" CACHE PATH "A Julia environment with Optimisers.jl, for the rule's tests")
+set(package "${PROJECT_SOURCE_DIR}/bindings/julia")
+# The suites are short, so interpreting them is quicker than compiling them.
+set(julia "${MUON_JULIA}" --startup-file=no --compiled-modules=existing -O0 --compile=min)
+set(load_path "${package}" ${MUON_JULIA_PACKAGES} @stdlib)
+list(JOIN load_path : load_path)
+set(environment "JULIA_LOAD_PATH=${load_path}" "MUON_LIBRARY=$<TARGET_FILE:muon>"
+    "CC=${CMAKE_C_COMPILER}" OPENBLAS_NUM_THREADS=1)
+
+function(add_julia_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600 LABELS julia)
+endfunction()
+
+# One thread in all shows that waits leave it free for other tasks.
+add_julia_test(julia ${julia} --threads=1,0 "${package}/test/runtests.jl" core)
+add_julia_test(julia_example ${julia} --threads=2 "${PROJECT_SOURCE_DIR}/examples/julia/train.jl")
+
+# Optimisers.jl is never required, since only Julia's package manager can install it.
+add_julia_test(julia_optimisers ${julia} "${package}/test/runtests.jl" optimisers)
+set_tests_properties(julia_optimisers PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED:")
+
+if(TARGET muon_mpi_plugin AND MPIEXEC_EXECUTABLE)
+  add_julia_test(julia_example_mpi "${MPIEXEC_EXECUTABLE}" -n 2 ${julia}
+                 "${PROJECT_SOURCE_DIR}/examples/julia/train.jl" mpi)
+  set_tests_properties(julia_example_mpi PROPERTIES PROCESSORS 2
+                       FAIL_REGULAR_EXPRESSION "rank 0 of 1:")
+else()
+  muon_skip_suite(julia_example_mpi "MPI was not found")
+endif()
