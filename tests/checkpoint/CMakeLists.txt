@@ -12,9 +12,32 @@ if(TARGET checkpoint_core_test)
   endforeach()
 endif()
 
+muon_add_gtest(checkpoint_api SOURCES api_test.cpp LIBRARIES muon_test_support muon)
+if(TARGET checkpoint_api_test)
+  target_compile_definitions(checkpoint_api_test PRIVATE
+                             "MUON_VERSION_1_SAMPLE=\"${CMAKE_CURRENT_SOURCE_DIR}/version-1\"")
+endif()
+
 # The rest runs once, in the build without a sanitizer.
 if(MUON_SANITIZE)
   return()
+endif()
+
+find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
+set(missing ON)
+if(Python3_FOUND AND TARGET checkpoint_api_test)
+  execute_process(
+    COMMAND "${Python3_EXECUTABLE}" -c
+            "from importlib.util import find_spec; assert find_spec('safetensors') and find_spec('torch')"
+    RESULT_VARIABLE missing ERROR_QUIET)
+endif()
+if(missing)
+  muon_skip_suite(checkpoint_safetensors "GoogleTest, PyTorch or safetensors was not found")
+else()
+  add_test(NAME checkpoint_safetensors
+           COMMAND Python3::Interpreter "${CMAKE_CURRENT_SOURCE_DIR}/test_safetensors.py"
+                   $<TARGET_FILE:checkpoint_api_test>)
+  set_tests_properties(checkpoint_safetensors PROPERTIES TIMEOUT 300)
 endif()
 
 find_program(MUON_FUZZ_COMPILER clang++)

@@ -1,0 +1,178 @@
+// Describes an optimizer's state to src/checkpoint, which saves and loads it.
+#include "src/checkpoint/checkpoint.hpp"
+
+#include <algorithm>
+
+#include "src/api/barrier.hpp"
+#include "src/api/handles.hpp"
+#include "src/api/input.hpp"
+#include "src/api/tensors.hpp"
+#include "src/runtime/agree.hpp"
+
+namespace muon {
+namespace {
+
+enum class Direction : uint8_t { kSave, kLoad };
+
+// These are part of the format, unlike the names in messages.
+const char* stored_name(muon_role role) {
+  if (role == MUON_ROLE_MOMENTUM) return "momentum";
+  if (role == MUON_ROLE_VARIANCE) return "variance";
+  return role == MUON_ROLE_MASTER ? "master" : "weight";
+}
+
+Shape first_dims(const Index& index, int32_t ndim) { return {index.begin(), index.begin() + ndim}; }
+
+checkpoint::Tensor describe_tensor(const Shard& shard, const Tensor& tensor, muon_role role) {
+  // A master weight of zero no longer rounds to its weight, so the next step resets it.
+  checkpoint::Tensor described{
+      .role = stored_name(role), .dtype = tensor.ref.dtype, .optional = role == MUON_ROLE_MASTER};
+  for (const Part& part : shard.parts) {
+    if (!tensor.given()) refuse("its ", role_name(role), " is missing from the tensors");
+    const Strided place = shard.locate(part, part.box, tensor.strides);
+    described.blocks.push_back(
+        {static_cast<std::byte*>(tensor.ref.data) + place.offset * size_of(tensor.ref.dtype),
+         first_dims(place.strides, part.box.ndim)});
+  }
+  return described;
+}
+
+checkpoint::Param describe_param(const Optimizer& optimizer, int32_t index, TensorSet& set,
+                                 bool with_weight) {
+  const Description& description = *optimizer.plan()->description;
+  const ParamPlan& plan = optimizer.plan()->params[index];
+  const Shard& shard = plan.shard_of(optimizer.rank());
+  const auto holders = plan.crew->holders(plan.crew->shard_of(optimizer.rank()));
+  checkpoint::Param param{.name = description.params[index].name,
+                          .shape = description.params[index].shape,
+                          .algorithm = description.is_adamw(index) ? "adamw" : "muon",
+                          .replicas = {holders.begin(), holders.end()}};
+  std::ranges::sort(param.replicas);
+  for (const auto& [box, local] : shard.parts) {
+    param.regions.push_back({first_dims(box.origin, box.ndim), first_dims(box.extent, box.ndim)});
+  }
+  complete_state(optimizer, index, set, false);
+  for (const muon_role role : kStateRoles) {
+    if (!has_state(description, index, role)) continue;
+    param.tensors.push_back(describe_tensor(shard, set[role], role));
+  }
+  if (with_weight) {
+    param.tensors.push_back(describe_tensor(shard, set[MUON_ROLE_WEIGHT], MUON_ROLE_WEIGHT));
+  }
+  return param;
+}
+
+std::vector<checkpoint::Param> describe_params(Optimizer& optimizer,
+                                               const muon_checkpoint_desc& desc,
+                                               Direction direction) {
+  const Plan& plan = *optimizer.plan();
+  const bool with_weights = (desc.flags & MUON_CHECKPOINT_WEIGHTS) != 0;
+  std::vector<muon_role> roles(kStateRoles.begin(), kStateRoles.end());
+  if (with_weights) roles.push_back(MUON_ROLE_WEIGHT);
+  Wanted wanted{.slots = slots_of(plan)};
+  (direction == Direction::kSave ? wanted.read : wanted.written) = roles;
+
+  int32_t culprit = 0;
+  std::vector<TensorSet> sets =
+      read_tensors(optimizer, desc.tensors, desc.num_tensors, wanted, culprit);
+  std::vector<checkpoint::Param> params(plan.params.size());
+  const std::vector<int64_t> counts = optimizer.stepper().counts();
+  for_each_param(plan, wanted.slots, sets, culprit, [&](int32_t index, TensorSet& set) {
+    params[index] = describe_param(optimizer, index, set, with_weights);
+    params[index].steps = counts[index];
+  });
+  return params;
+}
+
+// Collectives count elements, so bytes travel as doubles, which a gather does not interpret.
+std::vector<std::string> all_gather(Channel* channel, const std::string& own) {
+  if (channel == nullptr || channel->size() == 1) return {own};
+  const auto gather = [&](std::byte* data, int64_t bytes_each) {
+    channel->host_collective({.kind = CollectiveKind::kAllGather,
+                              .dtype = Dtype::kF64,
+                              .data = data,
+                              .count = bytes_each / size_of(Dtype::kF64)});
+  };
+  std::vector<int64_t> lengths(channel->size());
+  lengths[channel->rank()] = std::ssize(own);
+  gather(reinterpret_cast<std::byte*>(lengths.data()), sizeof(int64_t));
+
+  const int64_t stride = round_up(std::ranges::max(lengths), size_of(Dtype::kF64));
+  std::string joined;
+  std::vector<std::string> parts;
+  agree(channel, [&] {
+    joined.resize(stride * channel->size());
+    for (const int64_t length : lengths) parts.emplace_back(length, '\0');
+  });
+  own.copy(joined.data() + channel->rank() * stride, own.size());
+  gather(reinterpret_cast<std::byte*>(joined.data()), stride);
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    joined.copy(parts[rank].data(), parts[rank].size(), rank * stride);
+  }
+  return parts;
+}
+
+checkpoint::Request read_request(Optimizer& optimizer, const muon_checkpoint_desc& desc,
+                                 Direction direction) {
+  read_flags(desc.flags, MUON_CHECKPOINT_WEIGHTS);
+  if (desc.path == nullptr || *desc.path == '\0') refuse("the checkpoint's path is empty");
+  const Context& context = *optimizer.context();
+  checkpoint::Request request{.path = desc.path, .log = context.log};
+  if (context.device_kind != MUON_DEVICE_CPU) {
+    context.device->synchronize();
+    request.device_copy = [&context](void* target, const void* source, int64_t bytes) {
+      context.device->copy(target, source, bytes, nullptr);
+    };
+  }
+  request.params = describe_params(optimizer, desc, direction);
+  return request;
+}
+
+// Only a failing device stops a load once it has begun to write, and the state is then a mixture.
+void load(Optimizer& optimizer, const checkpoint::Request& request,
+          const checkpoint::Peers& peers) {
+  try {
+    optimizer.stepper().set_counts(checkpoint::load(request, peers));
+  } catch (const Error& error) {
+    if (error.status() == MUON_ERROR_DEVICE) optimizer.failure().raise(error);
+    throw;
+  }
+}
+
+muon_status transfer(muon_optimizer* handle, const muon_checkpoint_desc* given,
+                     Direction direction) {
+  return barrier([&] {
+    Optimizer& optimizer = *checked(handle).optimizer;
+    const std::scoped_lock lock(optimizer.mutex());
+    optimizer.check_usable();
+    optimizer.check_between_steps();
+    optimizer.check_usable();  // A step that was still queued may have failed.
+
+    Channel* channel = optimizer.channel();
+    checkpoint::Request request;
+    std::vector<DigestEntry> call;
+    agree(channel, [&] {
+      const muon_checkpoint_desc desc = read_struct(given, "muon_checkpoint_desc");
+      request = read_request(optimizer, desc, direction);
+      call.push_back({concat(direction == Direction::kSave ? "a save" : "a load",
+                             desc.flags != 0 ? " with" : " without", " MUON_CHECKPOINT_WEIGHTS")});
+    });
+    check_alike(channel, call);
+
+    const checkpoint::Peers peers{
+        optimizer.rank(), [channel](const std::string& own) { return all_gather(channel, own); }};
+    if (direction == Direction::kLoad) return load(optimizer, request, peers);
+    checkpoint::save(request, peers);
+  });
+}
+
+}  // namespace
+}  // namespace muon
+
+muon_status muon_optimizer_save(muon_optimizer* optimizer, const muon_checkpoint_desc* desc) {
+  return muon::transfer(optimizer, desc, muon::Direction::kSave);
+}
+
+muon_status muon_optimizer_load(muon_optimizer* optimizer, const muon_checkpoint_desc* desc) {
+  return muon::transfer(optimizer, desc, muon::Direction::kLoad);
+}

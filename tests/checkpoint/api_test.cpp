@@ -1,0 +1,262 @@
+// Saving and loading through the C ABI.
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+#include "tests/checkpoint/scratch.hpp"
+#include "tests/support/compare.hpp"
+#include "tests/support/generator.hpp"
+#include "tests/support/harness.hpp"
+
+namespace muon::test {
+namespace {
+
+// A step's tensors hold the weights and the caller's state.
+muon_checkpoint_desc describe_checkpoint(Rank& rank, const Scratch& folder,
+                                         int32_t flags = MUON_CHECKPOINT_WEIGHTS) {
+  muon_checkpoint_desc desc = initial(muon_checkpoint_desc_init);
+  desc.path = folder.path().c_str();
+  desc.flags = flags;
+  desc.tensors = rank.tensors.data();
+  desc.num_tensors = static_cast<int32_t>(rank.tensors.size());
+  return desc;
+}
+
+muon_status save(Rank& rank, const muon_checkpoint_desc& desc) {
+  return muon_optimizer_save(rank.optimizer.get(), &desc);
+}
+
+muon_status load(Rank& rank, const muon_checkpoint_desc& desc) {
+  return muon_optimizer_load(rank.optimizer.get(), &desc);
+}
+
+bool last_error_has(const char* part) { return std::strstr(muon_last_error(), part) != nullptr; }
+
+// Calls `body` on each rank with a new optimizer and its first step prepared.
+void on_ranks(const Scenario& scenario, const std::function<void(Rank&)>& body) {
+  Backend backend;
+  for_each_rank(scenario, backend, [&](Rank& rank) {
+    check(rank.create());
+    rank.prepare(0);
+    body(rank);
+  });
+}
+
+// The unbroken run, which saves once it has taken `steps`.
+Results run_and_save(Scenario scenario, int steps, const Scratch& folder,
+                     int32_t flags = MUON_CHECKPOINT_WEIGHTS) {
+  scenario.before_step = [&](int step, Rank& rank) {
+    if (step == steps) check(save(rank, describe_checkpoint(rank, folder, flags)));
+  };
+  return run(scenario);
+}
+
+Results resume(const Scenario& scenario, int first_step, const Scratch& folder) {
+  std::vector<Record> snapshots(scenario.num_ranks());
+  on_ranks(scenario, [&](Rank& rank) {
+    check(load(rank, describe_checkpoint(rank, folder)));
+    for (int step = first_step; step < scenario.steps; ++step) {
+      rank.prepare(step);
+      check(rank.step());
+    }
+    snapshots[rank.rank] = rank.snapshot();
+  });
+  return {.params = gather(scenario, snapshots)};
+}
+
+// Every kind of state: both algorithms, master weights, 16-bit moments and the caller's own.
+Scenario mixed_model(const std::vector<Axis>& axes, const std::vector<Placement>& placements) {
+  Scenario scenario{
+      .axes = axes,
+      .params = {{.name = "up", .shape = {10, 7}},
+                 {.name = "down", .shape = {7, 10}, .flags = MUON_PARAM_CALLER_STATE},
+                 {.name = "half", .shape = {5, 9}, .flags = MUON_PARAM_MASTER_WEIGHTS,
+                  .weight_dtype = MUON_DTYPE_BF16, .state_dtype = MUON_DTYPE_BF16},
+                 {.name = "embedding", .shape = {2, 6}, .group = 1}},
+      .groups = {preset_group(MUON_PRESET_OPTAX), preset_group(MUON_PRESET_ADAMW)},
+      .steps = 6};
+  for (Param& param : scenario.params) {
+    param.placements = placements;
+    param.stride_seed = axes.size();
+  }
+  // One step count then lags the others, and bias correction makes that matter.
+  scenario.edit_grad = [](int step, int param, Values& grad) {
+    if (step == 1 && param == 0) grad.clear();
+  };
+  return scenario;
+}
+
+TEST(Checkpoint, SavedOnHsdpItResumesBitForBitOnThreeRanksAndOnOne) {
+  const Scratch folder;
+  const Results unbroken = run_and_save(
+      mixed_model({{"replicate", 2}, {"shard", 2}}, {replicate(), shard(0)}), 3, folder);
+  for (const Scenario& next : {mixed_model({{"dp", 3}}, {shard(0)}), mixed_model({{"dp", 3}}, {shard(1)}),
+                               mixed_model({{"dp", 3}}, {owned(2)}), mixed_model({}, {})}) {
+    EXPECT_EQ(compare_bits(next, resume(next, 3, folder), unbroken), "") << describe(next);
+  }
+}
+
+TEST(Checkpoint, ReplicatedMatricesResumeBitForBitOnAnyNumberOfRanks) {
+  const auto replicas = [](int32_t ranks) {
+    return Scenario{.axes = {{"dp", ranks}},
+                    .params = {{"a", {8, 4}}, {"b", {8, 4}}, {"c", {8, 4}}, {"d", {8, 4}}},
+                    .steps = 6};
+  };
+  const Scratch folder;
+  const Results unbroken = run_and_save(replicas(2), 3, folder);
+  for (const int32_t ranks : {1, 2, 3}) {
+    const Scenario next = replicas(ranks);
+    EXPECT_EQ(compare_bits(next, resume(next, 3, folder), unbroken), "") << ranks;
+  }
+}
+
+TEST(Checkpoint, RandomLayoutsSaveToOneRankAndLoadFromIt) {
+  const Scratch folder;
+  for (uint64_t seed = 1; seed <= 40; ++seed) {
+    Scenario spread = random_scenario(seed, {.max_ranks = 6});
+    spread.steps = 2;
+    spread.max_grad_norm = 0;  // A sum over ranks depends on the mesh.
+    const Scenario alone = unsharded(spread);
+    for (const auto& [from, to] : {std::pair{spread, alone}, std::pair{alone, spread}}) {
+      const Results unbroken = run_and_save(from, 1, folder);
+      ASSERT_EQ(compare_bits(spread, resume(to, 1, folder), unbroken), "") << describe(spread);
+    }
+  }
+}
+
+TEST(Checkpoint, WeightsAreSavedAndLoadedOnlyOnRequest) {
+  const Scenario scenario{.params = {{"w", {4, 3}}}};
+  const Scratch folder;
+  run_and_save(scenario, 1, folder, 0);
+  on_ranks(scenario, [&](Rank& rank) {
+    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder)), MUON_ERROR_INVALID_ARGUMENT);
+    EXPECT_TRUE(last_error_has("w: the checkpoint was saved without its weight"));
+  });
+  run_and_save(scenario, 1, folder);
+  on_ranks(scenario, [&](Rank& rank) {
+    const Record before = rank.snapshot();
+    check(load(rank, describe_checkpoint(rank, folder, 0)));
+    EXPECT_EQ(rank.read(0, MUON_ROLE_WEIGHT), before[0]);
+    EXPECT_NE(rank.read(0, MUON_ROLE_MOMENTUM), before[1]);
+  });
+}
+
+TEST(Checkpoint, MasterWeightsThatWereNotSavedRestartFromTheWeights) {
+  Scenario scenario{.params = {{"w", {4, 3}}}};
+  const Scratch folder;
+  const Results unbroken = run_and_save(scenario, 1, folder);
+  scenario.params[0].flags = MUON_PARAM_MASTER_WEIGHTS;
+  EXPECT_EQ(resume(scenario, 1, folder).params[0].master, unbroken.params[0].weight);
+}
+
+TEST(Checkpoint, DamageThatOneRankFindsChangesNoRankAndTrainingGoesOn) {
+  Scenario scenario = mixed_model({{"dp", 2}}, {shard(0)});
+  const Scratch folder;
+  const Results unbroken = run_and_save(scenario, 1, folder);
+  const std::string name = folder.names(".safetensors").at(1);
+  std::string bytes = folder.read(name);
+  bytes[bytes.size() - 20] ^= 1;
+  folder.write(name, bytes);
+
+  scenario.before_step = [&](int /*step*/, Rank& rank) {
+    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder)), MUON_ERROR_CORRUPT);
+    EXPECT_TRUE(last_error_has(name.c_str())) << muon_last_error();
+  };
+  EXPECT_EQ(compare_bits(scenario, run(scenario), unbroken), "");
+}
+
+TEST(Checkpoint, BadInputOnOneRankIsReportedOnAll) {
+  struct Mistake {
+    std::function<void(muon_checkpoint_desc&, Rank&)> make;
+    muon_status status;
+    const char* message;
+  };
+  const std::vector<Mistake> mistakes = {
+      {[](auto& desc, auto&) { desc.path = nullptr; }, MUON_ERROR_INVALID_ARGUMENT, "path"},
+      {[](auto& desc, auto&) { desc.path = ""; }, MUON_ERROR_INVALID_ARGUMENT, "path"},
+      {[](auto& desc, auto&) { desc.flags = 64; }, MUON_ERROR_INVALID_ARGUMENT, "flags"},
+      {[](auto& desc, auto&) { desc.reserved = 1; }, MUON_ERROR_INVALID_ARGUMENT, "reserved"},
+      {[](auto& desc, auto&) { desc.num_tensors = -1; }, MUON_ERROR_INVALID_ARGUMENT, "tensors"},
+      {[](auto& desc, auto&) { desc.flags = 0; }, MUON_ERROR_MISMATCH, "MUON_CHECKPOINT_WEIGHTS"},
+      {[](auto&, Rank& rank) { rank.tensor(0, MUON_ROLE_WEIGHT).data = nullptr; },
+       MUON_ERROR_INVALID_ARGUMENT, "up: its weight is missing"},
+      {[](auto&, Rank& rank) { rank.tensor(1, MUON_ROLE_MOMENTUM).data = nullptr; },
+       MUON_ERROR_INVALID_ARGUMENT, "down: its momentum is missing"}};
+  const Scenario scenario = mixed_model({{"dp", 2}}, {shard(0)});
+  const Scratch folder;
+  run_and_save(scenario, 1, folder);
+  const std::vector<std::string> files = folder.names();
+
+  on_ranks(scenario, [&](Rank& rank) {
+    const Record before = rank.snapshot();
+    for (const Mistake& mistake : mistakes) {
+      rank.prepare(0);
+      muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+      if (rank.rank == 1) mistake.make(desc, rank);
+      for (const auto call : {save, load}) {
+        EXPECT_EQ(call(rank, desc), mistake.status) << mistake.message;
+        EXPECT_TRUE(last_error_has(mistake.message)) << muon_last_error();
+      }
+    }
+    rank.prepare(0);
+    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+    EXPECT_EQ((rank.rank == 0 ? save : load)(rank, desc), MUON_ERROR_MISMATCH);
+    EXPECT_EQ(muon_optimizer_save(rank.optimizer.get(), rank.rank == 0 ? &desc : nullptr),
+              MUON_ERROR_INVALID_ARGUMENT);
+    EXPECT_EQ(rank.snapshot(), before);
+  });
+  EXPECT_EQ(folder.names(), files);
+}
+
+TEST(Checkpoint, ItIsRefusedDuringAStepAndWithoutAnOptimizer) {
+  const Scratch folder;
+  on_ranks({.params = {{"w", {4, 3}}}}, [&](Rank& rank) {
+    muon_step_desc early = initial(muon_step_desc_init);
+    early.flags = MUON_STEP_EARLY;
+    early.nonfinite = MUON_NONFINITE_SKIP_PARAM;
+    muon_step* step = nullptr;
+    check(muon_step_begin(rank.optimizer.get(), &early, &step));
+    const Handle<muon_step> owner(step);
+    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+    EXPECT_EQ(save(rank, desc), MUON_ERROR_INVALID_STATE);
+    EXPECT_EQ(load(rank, desc), MUON_ERROR_INVALID_STATE);
+    EXPECT_EQ(muon_optimizer_save(nullptr, &desc), MUON_ERROR_INVALID_ARGUMENT);
+  });
+  EXPECT_TRUE(folder.names().empty());
+}
+
+// Saves for test_safetensors.py, which runs this test with the variable set. Otherwise it loads what
+// version 1 of the format saved, which every later library must read.
+TEST(Checkpoint, TheSampleHoldsItsKnownValues) {
+  const char* target = std::getenv("MUON_SAVE_SAMPLE");
+  Scenario scenario{.axes = {{"dp", target != nullptr ? 2 : 3}},
+                    .params = {{.name = "größe \"1\"", .shape = {5, 3}, .placements = {shard(1)}},
+                               {.name = "half", .shape = {3, 3}, .placements = {shard(0)},
+                                .weight_dtype = MUON_DTYPE_BF16, .state_dtype = MUON_DTYPE_F16},
+                               {.name = "bias", .shape = {7}, .group = 1}},
+                    .groups = {default_group(), preset_group(MUON_PRESET_ADAMW)}};
+  for (Param& param : scenario.params) param.flags = MUON_PARAM_CALLER_STATE;
+  // Element i of the tensor with role r is i + 32 r.
+  const auto known = [&](const muon_tensor& tensor) {
+    Values values(scenario.initial_weight(tensor.param).size());
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i) + 32 * tensor.role;
+    return values;
+  };
+  on_ranks(scenario, [&](Rank& rank) {
+    std::erase_if(rank.tensors, [](const auto& tensor) { return tensor.role == MUON_ROLE_GRAD; });
+    const Scratch unused;
+    muon_checkpoint_desc desc = describe_checkpoint(rank, unused);
+    desc.path = target != nullptr ? target : MUON_VERSION_1_SAMPLE;
+    if (target == nullptr) check(load(rank, desc));
+    const Record loaded = rank.snapshot();
+
+    for (const muon_tensor& one : rank.tensors) rank.local(one.param, one.role).scatter(known(one));
+    const std::array<int64_t, 3> counts = {7, 8, 9};
+    check(muon_optimizer_set_step_counts(rank.optimizer.get(), counts.data(), 3));
+    if (target != nullptr) return check(save(rank, desc));
+    EXPECT_EQ(loaded, rank.snapshot());
+  });
+}
+
+}  // namespace
+}  // namespace muon::test
