@@ -116,6 +116,7 @@ TEST(Checkpoint, RandomLayoutsSaveToOneRankAndLoadFromIt) {
     Scenario spread = random_scenario(seed, {.max_ranks = 6});
     spread.steps = 2;
     spread.max_grad_norm = 0;  // A sum over ranks depends on the mesh.
+    for (Param& param : spread.params) param.update_tensor = false;  // Or the weight is read-only.
     const Scenario alone = unsharded(spread);
     for (const auto& [from, to] : {std::pair{spread, alone}, std::pair{alone, spread}}) {
       const Results unbroken = run_and_save(from, 1, folder);

@@ -99,29 +99,21 @@ end
 
 """
 Calls the collective `entry(owner, describe(roots), rest...)`, and returns the roots. If `describe`
-throws, the call is still made, with a description that the library refuses: it then tells the other
-ranks, who would otherwise wait for this one.
+throws, the call is still made with `refusal(roots)`, a description that the library refuses: it
+then tells the other ranks, who would otherwise wait for this one.
 """
-function call_collective(@nospecialize(describe::Function), @nospecialize(entry::Function),
-                         owner::Resource, @nospecialize(rest...))::Vector{Any}
+function call_collective(@nospecialize(describe::Function), @nospecialize(refusal::Function),
+                         @nospecialize(entry::Function), owner::Resource,
+                         @nospecialize(rest...))::Vector{Any}
     roots = Any[]
     description = try
         Ref(describe(roots))
     catch
-        ignore_refusal(() -> call_blocking(entry, owner, Ref(refused_description(entry)), rest...))
+        ignore_refusal(() -> call_blocking(entry, owner, Ref(refusal(roots)), rest...; roots))
         rethrow()
     end
     call_blocking(entry, owner, description, rest...; roots)
     return roots
-end
-
-function refused_description(entry::Function)
-    entry in (C.muon_optimizer_create, C.muon_optimizer_extend) &&
-        return build(C.muon_optimizer_desc, Any[]; num_params=-1)
-    type = entry in (C.muon_optimizer_step, C.muon_step_begin) ? C.muon_step_desc :
-           entry in (C.muon_bucket_unshard, C.muon_bucket_reduce) ? C.muon_collective_desc :
-           C.muon_checkpoint_desc
-    return build(type, Any[]; num_tensors=-1)
 end
 
 function ignore_refusal(body::Function)::Nothing

@@ -15,11 +15,12 @@ function begin_collective(
     reduction::Symbol=:mean, stream::Union{Nothing,Ptr,Integer}=nothing,
 )::Request
     created = Ref{Ptr{C.muon_request}}()
-    roots = start_work(entry, C.muon_request_wait, C.muon_request_destroy, bucket, created) do roots
-        build(C.muon_collective_desc, roots;
-              tensor_fields(bucket.optimizer, roots, trees...; input=:full_grad)...,
-              mesh=over, stream, dtype=dtype_of(wire_type), reduction=encode(REDUCTIONS, reduction))
-    end
+    shared = (mesh=over, stream, dtype=dtype_of(wire_type), reduction=encode(REDUCTIONS, reduction))
+    refusal(roots) = build(C.muon_collective_desc, roots; shared..., num_tensors=-1)
+    describe(roots) = build(C.muon_collective_desc, roots; shared...,
+                            tensor_fields(bucket.optimizer, roots, trees...; input=:full_grad)...)
+    roots = start_work(describe, refusal, entry, C.muon_request_wait, C.muon_request_destroy, bucket,
+                       created)
     return track(Request(Handle(created[], C.muon_request_destroy, roots), bucket.optimizer))
 end
 

@@ -101,6 +101,9 @@ function contents_fields(params::Vector{Param}, mesh::Mesh, all_groups::NamedTup
             num_buckets=length(buckets))
 end
 
+refused_optimizer(roots::Vector{Any})::C.muon_optimizer_desc =
+    build(C.muon_optimizer_desc, roots; num_params=-1)
+
 Optimizer(model; options...) = Optimizer(no_options, model; options...)
 
 function Optimizer(
@@ -113,7 +116,7 @@ function Optimizer(
     all_groups = merge((; muon, adamw), groups)
     created = Ref{Ptr{C.muon_optimizer}}()
     local params, indices
-    call_collective(C.muon_optimizer_create, mesh, created) do roots
+    call_collective(refused_optimizer, C.muon_optimizer_create, mesh, created) do roots
         params, indices = collect_params(describe, model)
         build(C.muon_optimizer_desc, roots;
               contents_fields(params, mesh, all_groups, all_groups, buckets, roots)...,
@@ -136,7 +139,7 @@ function extend!(describe::Function, optimizer::Optimizer, @nospecialize(model);
                  groups::NamedTuple=(;), buckets::AbstractVector=BucketSpec[])::Optimizer
     all_groups = merge(optimizer.groups, groups)
     local params, indices
-    call_collective(C.muon_optimizer_extend, optimizer) do roots
+    call_collective(refused_optimizer, C.muon_optimizer_extend, optimizer) do roots
         taken = intersect(keys(groups), keys(optimizer.groups))
         isempty(taken) || throw(ArgumentError("there is a group :$(taken[1]) already"))
         params, indices = collect_params(describe, model)

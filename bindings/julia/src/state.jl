@@ -81,7 +81,8 @@ end
 
 function transfer_checkpoint(entry::Function, optimizer::Optimizer, path::AbstractString,
                              @nospecialize(model); state...)::Nothing
-    call_collective(entry, optimizer) do roots
+    refusal(roots) = build(C.muon_checkpoint_desc, roots; path=".", num_tensors=-1)
+    call_collective(refusal, entry, optimizer) do roots
         build(C.muon_checkpoint_desc, roots; path,
               flags=flag(!isnothing(model), C.MUON_CHECKPOINT_WEIGHTS),
               tensor_fields(optimizer, roots, :weight => model, state_trees(; state...)...)...)

@@ -60,6 +60,8 @@ function build_step(
     )
 end
 
+refused_step(roots::Vector{Any})::C.muon_step_desc = build(C.muon_step_desc, roots; num_tensors=-1)
+
 """
     step!(optimizer, model, gradients; options...) -> StepStats
 
@@ -76,7 +78,7 @@ it lacks, or gives as `nothing`, is left as it is. Collective. Other tasks run w
 function step!(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
                options...)::StepStats
     return read_stats(optimizer) do stats, outcomes
-        call_collective(C.muon_optimizer_step, optimizer, stats) do roots
+        call_collective(refused_step, C.muon_optimizer_step, optimizer, stats) do roots
             push!(roots, outcomes)
             build_step(optimizer, roots, model, gradients; options...)
         end
@@ -156,8 +158,8 @@ and skips single parameters, not the whole step.
 function begin_step(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
                     options...)::Step
     created = Ref{Ptr{C.muon_step}}()
-    roots = start_work(C.muon_step_begin, C.muon_step_wait, C.muon_step_destroy, optimizer,
-                       created) do roots
+    roots = start_work(refused_step, C.muon_step_begin, C.muon_step_wait, C.muon_step_destroy,
+                       optimizer, created) do roots
         build_step(optimizer, roots, model, gradients; options...)
     end
     return track(Step(Handle(created[], C.muon_step_destroy, roots), optimizer))
@@ -170,11 +172,11 @@ begin_step(optimizer::Optimizer; options...)::Step =
 As `call_collective`, for an `entry` that starts work. After bad input the library may still give a
 handle, whose work is to tell the other ranks; that is seen through before the error is thrown.
 """
-function start_work(describe::Function, entry::Function, wait::Function, destroy::Function,
-                    owner::Resource, created::Ref)::Vector{Any}
+function start_work(describe::Function, refusal::Function, entry::Function, wait::Function,
+                    destroy::Function, owner::Resource, created::Ref)::Vector{Any}
     created[] = C_NULL
     try
-        return call_collective(describe, entry, owner, created)
+        return call_collective(describe, refusal, entry, owner, created)
     catch error
         if !(error isa InterruptException) && created[] != C_NULL
             on_worker(() -> (wait(created[]); destroy(created[])))
