@@ -1,4 +1,19 @@
 # The library as its clients see it, and the rules of its header and its folders.
+add_library(abi_step_check OBJECT step_check.c)
+target_include_directories(abi_step_check PUBLIC "${PROJECT_SOURCE_DIR}/include")
+target_link_libraries(abi_step_check PUBLIC m)
+
+add_executable(abi_dlopen_client dlopen_client.c)
+target_link_libraries(abi_dlopen_client PRIVATE abi_step_check ${CMAKE_DL_LIBS})
+add_dependencies(abi_dlopen_client muon)
+add_test(NAME abi.dlopen COMMAND abi_dlopen_client $<TARGET_FILE:muon>)
+
+add_executable(abi_static_client static_client.c)
+target_link_libraries(abi_static_client PRIVATE abi_step_check muon_static)
+set_target_properties(abi_static_client PROPERTIES LINKER_LANGUAGE C)
+add_test(NAME abi.static COMMAND abi_static_client)
+set_tests_properties(abi.dlopen abi.static PROPERTIES TIMEOUT 120 LABELS native)
+
 find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
 if(NOT Python3_FOUND)
   muon_skip_suite(abi.rules "Python was not found")
@@ -23,3 +38,9 @@ foreach(compiler gcc clang)
     muon_skip_suite(abi.header_${compiler} "${compiler} was not found")
   endif()
 endforeach()
+
+# A sanitizer brings a runtime of its own.
+if(NOT MUON_SANITIZE)
+  add_rule_test(library test_abi.py Library
+                "LIBRARY=$<TARGET_FILE:muon>" "NM=${CMAKE_NM}" "READELF=${CMAKE_READELF}")
+endif()

@@ -25,11 +25,13 @@ MAY_USE = {
     "src/runtime": ["src/schedule"],
     "interfaces": ["src/plan/profile.hpp"],
     "src/devices/cpu": ["interfaces", "kernels/cpu"],
-    "src/devices/cuda": ["interfaces", "kernels/cuda"],
+    "src/devices/cuda/shared_library.hpp": ["interfaces"],  # NCCL's plugin needs these two as well.
+    "src/devices/cuda/runtime.hpp": ["src/devices/cuda/shared_library.hpp"],
+    "src/devices/cuda": ["src/devices/cuda/runtime.hpp", "kernels/cuda"],
     "src/transports/common": ["interfaces"],
     "src/transports/callback": ["src/transports/common"],
     "src/transports/mpi": ["src/transports/common"],
-    "src/transports/nccl": ["src/transports/common"],
+    "src/transports/nccl": ["src/transports/common", "src/devices/cuda/runtime.hpp"],
     "src/transports/threads": ["src/transports/common"],
     "src/checkpoint": ["src/layout"],
     "src/api": [
