@@ -30,6 +30,9 @@ install(TARGETS muon ${plugins}
 # muon_add_to_python_package(TARGET): ships a module that links libmuon inside the package.
 function(muon_add_to_python_package target)
   target_link_libraries(${target} PRIVATE muon)
+  # A RUNPATH would hide the interpreter's own search path. Under conda, the system's older libstdc++
+  # would then be loaded, and PyTorch could not be imported afterwards.
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
   set_target_properties(${target} PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${package_dir}"
                         INSTALL_RPATH "$ORIGIN")
   install(TARGETS ${target} LIBRARY DESTINATION meshmuon COMPONENT python EXCLUDE_FROM_ALL)
