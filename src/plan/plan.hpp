@@ -82,6 +82,9 @@ struct Bucket {
   std::vector<int32_t> jobs;    // Same-shape matrices together; distributed ones last.
   Dtype wire = Dtype::kF32;
   int32_t first_slot = 0;
+  // The most that any rank sends or receives as the matrices go to their workers, and come back.
+  int64_t gather_bytes = 0;
+  int64_t scatter_bytes = 0;
 };
 
 // One rank's part in a step. Its workspace is the ring's stages, then the scratch, then the sums.

@@ -43,6 +43,20 @@ std::string matrix_json(const Plan& plan, const Job& job) {
                 R"(, "owner_rank": )", job.owner, "}");
 }
 
+// What each rank spends on a bucket.
+std::string bucket_flops_json(const Plan& plan, const Bucket& bucket) {
+  std::vector<double> flops(plan.num_ranks());
+  for (const int32_t index : bucket.jobs) {
+    const Job& job = plan.jobs[index];
+    const ParamPlan& param = plan.params[job.param];
+    for (const int32_t worker : job.workers()) {
+      const auto [n, m] = extent_of(job, param.crew->shard_of(worker));
+      flops[worker] += flops_of(param.blocks, n, m);
+    }
+  }
+  return json_list(plan.num_ranks(), ", ", [&](int32_t rank) { return flops[rank]; });
+}
+
 std::string bucket_json(const Plan& plan, const Bucket& bucket, int32_t rank) {
   const Slices& mesh = *plan.params[bucket.params.front()].bucket_mesh;
   const auto axis_json = [&](int32_t index) {
@@ -52,7 +66,9 @@ std::string bucket_json(const Plan& plan, const Bucket& bucket, int32_t rank) {
   return concat(R"({"name": )", json_string(bucket.name), R"(, "params": )",
                 json_integers(bucket.params), R"(, "wire": ")", name_of(bucket.wire),
                 R"(", "axes": )", json_list(count_of(mesh.axes()), ", ", axis_json),
-                R"(, "ranks": )", json_integers(mesh.ranks(mesh.slice_of(rank))), "}");
+                R"(, "ranks": )", json_integers(mesh.ranks(mesh.slice_of(rank))),
+                R"(, "gather_bytes": )", bucket.gather_bytes, R"(, "scatter_bytes": )",
+                bucket.scatter_bytes, R"(, "flops": )", bucket_flops_json(plan, bucket), "}");
 }
 
 std::string rank_json(const Plan& plan, int32_t rank) {

@@ -6,6 +6,11 @@
 namespace muon {
 namespace {
 
+struct Traffic {
+  int64_t sent = 0;
+  int64_t received = 0;
+};
+
 // What one bucket takes on one rank, in bytes. src/schedule/stage.cpp lays these regions out.
 struct Footprint {
   int64_t whole = 0;   // The matrices that it works on.
@@ -15,6 +20,8 @@ struct Footprint {
   int64_t grams = 0;
   Extent batch;  // The latest run of same-shape matrices.
   int64_t batch_size = 0;
+  Traffic gather;
+  Traffic scatter;
 };
 
 class Meter {
@@ -31,9 +38,13 @@ class Meter {
     }
   }
 
-  void finish() {
+  void finish(Bucket& bucket) {
     for (int32_t rank = 0; rank < plan_.num_ranks(); ++rank) {
       const Footprint& footprint = footprints_[rank];
+      bucket.gather_bytes =
+          std::max({bucket.gather_bytes, footprint.gather.sent, footprint.gather.received});
+      bucket.scatter_bytes =
+          std::max({bucket.scatter_bytes, footprint.scatter.sent, footprint.scatter.received});
       Share& share = plan_.shares[rank];
       share.stage_bytes = std::max(share.stage_bytes, round_up(footprint.whole, kAlignment) +
                                                           round_up(footprint.mine, kAlignment) +
@@ -76,7 +87,7 @@ class Meter {
     const int64_t bytes = holding.elements * size_of(wire_);
     const auto replicas = crew.holders(holding.shard, job.site->slice);
     const int32_t source = replicas[crew.replica_of(worker) % replicas.size()];
-    if (source != worker) send(source, worker, bytes);
+    if (source != worker) exchange(&Footprint::gather, source, worker, bytes);
 
     if (job.owner == kEveryHolder) {
       if (source == worker) return;
@@ -87,9 +98,15 @@ class Meter {
     if (source != worker || replicas.size() > 1) footprints_[worker].theirs += bytes;
     for (const int32_t holder : replicas) {
       if (holder == worker) continue;
-      send(worker, holder, bytes);
+      exchange(&Footprint::scatter, worker, holder, bytes);
       footprints_[holder].mine += bytes;
     }
+  }
+
+  void exchange(Traffic Footprint::* leg, int32_t from, int32_t to, int64_t bytes) {
+    send(from, to, bytes);
+    (footprints_[from].*leg).sent += bytes;
+    (footprints_[to].*leg).received += bytes;
   }
 
   void send(int32_t from, int32_t to, int64_t bytes) {
@@ -106,11 +123,11 @@ class Meter {
 
 void measure_shares(Plan& plan) {
   plan.shares.assign(plan.num_ranks(), {});
-  for (const Bucket& bucket : plan.buckets) {
+  for (Bucket& bucket : plan.buckets) {
     if (bucket.jobs.empty()) continue;
     Meter meter(plan, bucket);
     for (const int32_t job : bucket.jobs) meter.add(plan.jobs[job]);
-    meter.finish();
+    meter.finish(bucket);
   }
   const bool travels =
       std::ranges::any_of(plan.shares, [](const Share& share) { return share.bytes_sent > 0; });
