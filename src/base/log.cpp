@@ -19,7 +19,10 @@ Log::Log(muon_log_fn callback, void* user)
     : callback_(callback), user_(user), printed_(printed_level()) {}
 
 void Log::emit(int32_t level, const std::string& line) const {
-  if (callback_ != nullptr) callback_(user_, level, line.c_str());
+  try {
+    if (callback_ != nullptr) callback_(user_, level, line.c_str());
+  } catch (...) {  // NOLINT(bugprone-empty-catch): a lost line must not fail a step on one rank.
+  }
   if (level <= printed_) static_cast<void>(std::fprintf(stderr, "meshmuon: %s\n", line.c_str()));
 }
 
