@@ -44,8 +44,8 @@ lint_python() {
 lint_rust() {
   if require rustfmt; then check rustfmt rustfmt --edition 2021 --check "${RUST_FILES[@]}"; fi
   if require cargo-clippy; then
-    check clippy cargo clippy --quiet --manifest-path bindings/rust/Cargo.toml --workspace \
-      --all-targets --jobs "$(job_count)" -- --deny warnings
+    configure dev
+    check clippy build dev rust_clippy
   fi
 }
 

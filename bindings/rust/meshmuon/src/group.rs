@@ -1,0 +1,268 @@
+use std::mem::size_of_val;
+
+use crate::error::check;
+use crate::ffi::{self, Arena, Init};
+use crate::{sys, Result};
+
+c_enum! {
+    /// The options of another implementation.
+    Preset {
+        /// `torch.optim.Muon` and torchtitan.
+        Torch = MUON_PRESET_TORCH,
+        /// optax and MaxText.
+        Optax = MUON_PRESET_OPTAX,
+        /// Megatron Core and Primus.
+        Megatron = MUON_PRESET_MEGATRON,
+        /// Motif's Parallel Muon.
+        Motif = MUON_PRESET_MOTIF,
+        /// `torch.optim.AdamW`.
+        AdamW = MUON_PRESET_ADAMW,
+    }
+}
+
+c_enum! {
+    /// A group's update rule.
+    Algorithm {
+        /// Orthogonalised momentum, for matrices.
+        Muon = MUON_ALGORITHM_MUON,
+        /// AdamW, for everything else.
+        AdamW = MUON_ALGORITHM_ADAMW,
+    }
+}
+
+c_enum! {
+    /// How the momentum M, with decay μ, takes in the gradient G.
+    MomentumForm {
+        /// M = μM + (1 − μ)G.
+        Ema = MUON_MOMENTUM_EMA,
+        /// M = μM + G.
+        Sum = MUON_MOMENTUM_SUM,
+        /// The EMA, divided by 1 − μᵗ where it is used.
+        BiasCorrected = MUON_MOMENTUM_BIAS_CORRECTED,
+    }
+}
+
+c_enum! {
+    /// Where `eps` enters Muon's normalisation.
+    Norm {
+        /// Divide by max(norm, eps).
+        Max = MUON_NORM_MAX,
+        /// Divide by norm + eps.
+        Add = MUON_NORM_ADD,
+    }
+}
+
+c_enum! {
+    /// The factor on the update of a matrix with r outputs and c inputs.
+    Scale {
+        /// √max(1, r / c).
+        Shape = MUON_SCALE_SHAPE,
+        /// √max(r, c). Times 0.2, it matches AdamW's RMS.
+        LongSide = MUON_SCALE_LONG_SIDE,
+        /// √(r / c).
+        Ratio = MUON_SCALE_RATIO,
+        /// 1.
+        None = MUON_SCALE_NONE,
+    }
+}
+
+c_enum! {
+    /// How weight decay applies.
+    Decay {
+        /// The weight shrinks by `lr * weight_decay`.
+        Decoupled = MUON_DECAY_DECOUPLED,
+        /// The weight shrinks by `lr * scale * weight_decay`.
+        DecoupledScaled = MUON_DECAY_DECOUPLED_SCALED,
+        /// `weight_decay` times the weight is added to the gradient.
+        L2 = MUON_DECAY_L2,
+    }
+}
+
+c_enum! {
+    /// How a matrix is scaled before the first Newton-Schulz step.
+    Preconditioning {
+        /// By its Frobenius norm.
+        Frobenius = MUON_PRECONDITION_FROBENIUS,
+        /// By its largest singular value.
+        Spectral = MUON_PRECONDITION_SPECTRAL,
+        /// Each row by the root of its Gram row's absolute sum.
+        Aol = MUON_PRECONDITION_AOL,
+        /// By the root of its Gram matrix's Frobenius norm.
+        Schatten = MUON_PRECONDITION_SCHATTEN,
+    }
+}
+
+c_enum! {
+    /// The Newton-Schulz coefficients.
+    Table {
+        /// (3.4445, −4.7750, 2.0315) at every step.
+        Jordan = MUON_TABLE_JORDAN,
+        /// Five rows, which cycle.
+        Quintic = MUON_TABLE_QUINTIC,
+        /// Eight rows at safety factor 1.01; the last repeats.
+        PolarExpress = MUON_TABLE_POLAR_EXPRESS,
+        /// Jordan eight times, then (2, −1.5, 0.5).
+        DeepSeekV4 = MUON_TABLE_DEEPSEEK_V4,
+        /// The rows given to [`Group::coefficients`], which cycle.
+        Custom = MUON_TABLE_CUSTOM,
+    }
+}
+
+c_enum! {
+    /// How Newton-Schulz is evaluated.
+    Form {
+        /// The Gram form, restarted as the table and the precision require.
+        Auto = MUON_FORM_AUTO,
+        /// The standard iteration.
+        Standard = MUON_FORM_STANDARD,
+    }
+}
+
+/// Each option is a field, a setter and a field of the C struct, all of one name.
+macro_rules! group {
+    ($($(#[$about:meta])* $name:ident: $type:ty = $to_raw:expr, $from_raw:expr;)*) => {
+        /// The hyperparameters of some parameters. An option that is `None` has its preset's value.
+        ///
+        /// ```
+        /// # use meshmuon::{Group, Preset, Table};
+        /// let group = Group::preset(Preset::Torch).lr(0.01).table(Table::PolarExpress);
+        /// assert_eq!(group.weight_decay, None);
+        /// assert_eq!(group.resolved()?.weight_decay, Some(0.1));
+        /// # Ok::<(), meshmuon::Error>(())
+        /// ```
+        #[derive(Clone, Debug, Default, PartialEq)]
+        #[must_use]
+        pub struct Group {
+            preset: Option<Preset>,
+            coefficients: Vec<[f64; 3]>,
+            $($(#[$about])* pub $name: Option<$type>,)*
+        }
+
+        impl Group {
+            $(
+                $(#[$about])*
+                pub fn $name(mut self, $name: $type) -> Self {
+                    self.$name = Some($name);
+                    self
+                }
+            )*
+
+            fn write(&self, raw: &mut sys::muon_group_desc) {
+                $(raw.$name = self.$name.map_or(raw.$name, $to_raw);)*
+            }
+
+            fn read(&mut self, raw: &sys::muon_group_desc) -> Result<()> {
+                $(
+                    let value: Result<$type> = $from_raw(raw.$name);
+                    self.$name = Some(value?);
+                )*
+                Ok(())
+            }
+        }
+    };
+}
+
+fn flag(raw: i32) -> Result<bool> {
+    Ok(raw != 0)
+}
+
+fn count(raw: i32) -> Result<usize> {
+    Ok(raw as usize)
+}
+
+group! {
+    /// The update rule. It cannot change once the optimizer is built.
+    algorithm: Algorithm = Algorithm::to_raw, Algorithm::from_raw;
+    /// The learning rate.
+    lr: f64 = f64::from, Ok;
+    /// The weight decay; see [`Decay`].
+    weight_decay: f64 = f64::from, Ok;
+    /// The momentum's decay, or AdamW's beta1.
+    momentum: f64 = f64::from, Ok;
+    /// AdamW's beta2.
+    beta2: f64 = f64::from, Ok;
+    /// For Muon's norm, or AdamW's denominator.
+    eps: f64 = f64::from, Ok;
+    /// Multiplies the [`Scale`].
+    scale_factor: f64 = f64::from, Ok;
+    /// QK-clip's largest allowed logit. 0: no clipping.
+    qk_threshold: f64 = f64::from, Ok;
+    /// Maps each row of coefficients to (a / s, b / s³, c / s⁵). 0: none.
+    safety_factor: f64 = f64::from, Ok;
+    /// The Newton-Schulz coefficients.
+    table: Table = Table::to_raw, Table::from_raw;
+    /// The number of Newton-Schulz steps.
+    steps: usize = ffi::int, count;
+    /// Nesterov momentum, for AdamW too.
+    nesterov: bool = i32::from, flag;
+    /// How the momentum takes in the gradient.
+    momentum_form: MomentumForm = MomentumForm::to_raw, MomentumForm::from_raw;
+    /// Where `eps` enters the normalisation.
+    norm: Norm = Norm::to_raw, Norm::from_raw;
+    /// The factor that a matrix's shape puts on its update.
+    scale: Scale = Scale::to_raw, Scale::from_raw;
+    /// How weight decay applies.
+    decay: Decay = Decay::to_raw, Decay::from_raw;
+    /// How a matrix is scaled before the first Newton-Schulz step.
+    preconditioning: Preconditioning = Preconditioning::to_raw, Preconditioning::from_raw;
+    /// Multiplies the result by its inner product with Newton-Schulz's input.
+    adaptive: bool = i32::from, flag;
+    /// How Newton-Schulz is evaluated.
+    form: Form = Form::to_raw, Form::from_raw;
+}
+
+impl Group {
+    /// Muon with lr 0.02, no decay, Nesterov momentum of 0.95 and five Jordan steps.
+    pub fn muon() -> Self {
+        Self::default()
+    }
+
+    /// AdamW with PyTorch's defaults.
+    pub fn adamw() -> Self {
+        Self::preset(Preset::AdamW)
+    }
+
+    /// The options of another implementation.
+    pub fn preset(preset: Preset) -> Self {
+        Self {
+            preset: Some(preset),
+            ..Self::default()
+        }
+    }
+
+    /// A table of one's own: (a, b, c) for each step.
+    pub fn coefficients(mut self, rows: impl Into<Vec<[f64; 3]>>) -> Self {
+        self.coefficients = rows.into();
+        self.table(Table::Custom)
+    }
+
+    /// The same group, with every option filled in from the preset.
+    pub fn resolved(&self) -> Result<Self> {
+        let mut group = self.clone();
+        group.read(&self.describe(&mut Arena::default())?)?;
+        Ok(group)
+    }
+
+    pub(crate) fn describe(&self, arena: &mut Arena) -> Result<sys::muon_group_desc> {
+        let mut raw = sys::muon_group_desc::init()?;
+        if let Some(preset) = self.preset {
+            let size = size_of_val(&raw);
+            // SAFETY: the function writes within the size given.
+            check(unsafe { sys::muon_group_desc_preset(&mut raw, size, preset.to_raw()) })?;
+        }
+        self.write(&mut raw);
+        if self.table == Some(Table::Custom) {
+            raw.coefficients = arena.array(self.coefficients.concat());
+            raw.num_coefficients = ffi::int(self.coefficients.len());
+        }
+        Ok(raw)
+    }
+
+    pub(crate) fn describe_all(
+        groups: &[Self],
+        arena: &mut Arena,
+    ) -> Result<*const sys::muon_group_desc> {
+        let raw: Result<Vec<_>> = groups.iter().map(|group| group.describe(arena)).collect();
+        Ok(arena.array(raw?))
+    }
+}

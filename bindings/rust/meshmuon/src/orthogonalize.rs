@@ -1,0 +1,94 @@
+use std::ptr;
+
+use crate::error::check;
+use crate::ffi::{Arena, Init};
+use crate::tensors::{check_access, describe};
+use crate::{sys, DType, Device, Error, Group, Mesh, Result, Stream, Tensor};
+
+/// Newton-Schulz alone, on `[batch..., rows, columns]`. Local. On CUDA it only queues the work.
+///
+/// ```
+/// # use meshmuon::{Orthogonalizer, Tensor};
+/// let mut matrix = [3.0f32, 0.0, 0.0, 0.0, 0.1, 0.0];
+/// Orthogonalizer::new().run_in_place(Tensor::from(&mut matrix).shaped([2, 3])?)?;
+/// // Both singular values are now near 1.
+/// assert!((matrix[0] - 1.0).abs() < 0.35 && (matrix[4] - 1.0).abs() < 0.35);
+/// # Ok::<(), meshmuon::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Orthogonalizer {
+    mesh: Option<Mesh>,
+    group: Group,
+    precision: Option<DType>,
+    stream: Stream,
+}
+
+impl Orthogonalizer {
+    /// Five Jordan steps on the CPU.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Gives the device, and keeps plans for later calls.
+    pub fn mesh(self, mesh: &Mesh) -> Self {
+        Self {
+            mesh: Some(mesh.clone()),
+            ..self
+        }
+    }
+
+    /// Gives the Newton-Schulz options.
+    pub fn group(self, group: Group) -> Self {
+        Self { group, ..self }
+    }
+
+    /// The precision. The default is fp32 on the CPU and fp16 on CUDA.
+    pub fn precision(self, precision: DType) -> Self {
+        Self {
+            precision: Some(precision),
+            ..self
+        }
+    }
+
+    /// On CUDA: the stream to order the work on.
+    pub fn stream(self, stream: Stream) -> Self {
+        Self { stream, ..self }
+    }
+
+    /// Writes the result to `output`. The input needs a [shape](Tensor::shaped).
+    pub fn run<'a>(&self, input: Tensor<'a>, output: impl Into<Tensor<'a>>) -> Result<()> {
+        self.call(&input, &output.into())
+    }
+
+    /// Overwrites `matrices`, which needs a [shape](Tensor::shaped).
+    pub fn run_in_place(&self, matrices: Tensor<'_>) -> Result<()> {
+        self.call(&matrices, &matrices)
+    }
+
+    fn call(&self, input: &Tensor<'_>, output: &Tensor<'_>) -> Result<()> {
+        let device = self.mesh.as_ref().map_or(Device::Cpu, Mesh::device);
+        for (name, tensor, written) in [("input", input, false), ("output", output, true)] {
+            let refuse = |cause| Error::invalid(format!("the {name} {cause}"));
+            check_access(tensor, device, written).map_err(refuse)?;
+        }
+        let mut arena = Arena::default();
+        let raw_input = describe(input, None, &mut arena)?;
+        let raw_output = describe(output, input.shape.as_deref(), &mut arena)?;
+        let group = self.group.describe(&mut arena)?;
+        let desc = sys::muon_orthogonalize_desc {
+            precision: self
+                .precision
+                .map_or(sys::MUON_DTYPE_DEFAULT, DType::to_raw),
+            input: &raw_input,
+            output: &raw_output,
+            group: &group,
+            stream: self.stream.to_raw(),
+            ..Init::init()?
+        };
+        let mesh = self.mesh.as_ref().map_or(ptr::null_mut(), Mesh::as_raw);
+        // SAFETY: host tensors are borrowed until the work is done. Whoever wrapped a device pointer
+        // vouched for its lifetime.
+        check(unsafe { sys::muon_orthogonalize(mesh, &desc) })
+    }
+}

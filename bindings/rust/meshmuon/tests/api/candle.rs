@@ -1,0 +1,161 @@
+use candle_core::{DType, Device, Tensor, Var};
+use candle_nn::{Optimizer, VarMap};
+use meshmuon::candle::{route, Config, Muon, ADAMW_GROUP, MUON_GROUP};
+use meshmuon::Group;
+
+use crate::support::*;
+
+fn tensor(values: Vec<f32>, shape: &[usize]) -> Tensor {
+    Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
+}
+
+fn zeros(shape: &[usize]) -> Var {
+    Var::zeros(shape, DType::F32, &Device::Cpu).unwrap()
+}
+
+fn values(var: &Var) -> Vec<f32> {
+    var.to_dtype(DType::F32)
+        .unwrap()
+        .flatten_all()
+        .unwrap()
+        .to_vec1()
+        .unwrap()
+}
+
+/// A loss whose gradient for `var` is `grad`.
+fn loss(var: &Var, grad: Vec<f32>) -> Tensor {
+    let var = var.to_dtype(DType::F32).unwrap();
+    (&var * tensor(grad, var.dims()))
+        .unwrap()
+        .sum_all()
+        .unwrap()
+}
+
+fn named<const N: usize>(vars: [(&str, &Var); N]) -> [(String, Var); N] {
+    vars.map(|(name, var)| (name.to_owned(), var.clone()))
+}
+
+#[test]
+fn matrices_follow_the_reference_and_the_rest_follow_candles_adamw() {
+    let (matrix, bias, peer_bias) = (zeros(&[9, 4]), zeros(&[9]), zeros(&[9]));
+    let config = Config {
+        adamw: Group::adamw().lr(0.001),
+        ..Config::default()
+    };
+    let mut muon =
+        Muon::from_named(named([("fc.weight", &matrix), ("fc.bias", &bias)]), config).unwrap();
+    let mut adamw = candle_nn::AdamW::new_lr(vec![peer_bias.clone()], 0.001).unwrap();
+    let mut reference = Reference::new(&[0.0; 36], 4);
+    for (seed, factor) in [(1, 1.0), (2, 0.5), (3, 2.0)] {
+        muon.set_learning_rate(0.02 * factor);
+        adamw.set_learning_rate(0.001 * factor);
+        assert_eq!(muon.learning_rate(), 0.02 * factor);
+        muon.backward_step(
+            &(loss(&matrix, noise(seed, 36)) + loss(&bias, noise(seed, 9))).unwrap(),
+        )
+        .unwrap();
+        adamw
+            .backward_step(&loss(&peer_bias, noise(seed, 9)))
+            .unwrap();
+        reference.step(&noise(seed, 36), 0.02 * factor);
+    }
+    assert_close(&values(&matrix), &reference.weight, 1e-3);
+    assert_close(&values(&bias), &widen(&values(&peer_bias)), 1e-4);
+}
+
+#[test]
+fn a_transposed_gradient_and_a_bf16_variable_are_read_rightly() {
+    let var = Var::zeros((9, 4), DType::BF16, &Device::Cpu).unwrap();
+    let mut muon = Muon::new(vec![var.clone()], Config::default()).unwrap();
+    let transposed = var.t().unwrap().to_dtype(DType::F32).unwrap();
+    let loss = (transposed * tensor(noise(1, 36), &[4, 9]))
+        .unwrap()
+        .sum_all()
+        .unwrap();
+    muon.backward_step(&loss).unwrap();
+    let mut reference = Reference::new(&[0.0; 36], 4);
+    reference.step(&transpose(&noise(1, 36), 9), 0.02);
+    assert_close(&values(&var), &reference.weight, 2e-2);
+}
+
+#[test]
+fn replicas_order_variables_by_name_and_step_on_the_mean_gradient() {
+    let names = [
+        "h.weight", "c.weight", "f.weight", "a.weight", "e.weight", "b.weight",
+    ];
+    let results = on_ranks(2, |mesh| {
+        let vars = VarMap::new();
+        vars.data()
+            .lock()
+            .unwrap()
+            .extend(names.map(|name| (name.to_owned(), zeros(&[6, 4]))));
+        let config = Config::default().replicated(mesh);
+        let refused = Muon::new(vars.all_vars(), config.clone()).unwrap_err();
+        assert!(refused.to_string().contains("from_varmap"));
+
+        let mut muon = Muon::from_varmap(&vars, config).unwrap();
+        assert!(muon.inner().params().is_sorted_by_key(|param| &param.name));
+        let var = vars.data().lock().unwrap()["c.weight"].clone();
+        muon.backward_step(&loss(&var, noise(mesh.rank() as u64, 24)))
+            .unwrap();
+        values(&var)
+    });
+    let mean: Vec<f32> = noise(0, 24)
+        .iter()
+        .zip(noise(1, 24))
+        .map(|(a, b)| (a + b) / 2.0)
+        .collect();
+    let mut reference = Reference::new(&[0.0; 24], 4);
+    reference.step(&mean, 0.02);
+    assert_close(&results[0], &reference.weight, 1e-3);
+    assert_eq!(results[0], results[1]);
+}
+
+#[test]
+fn a_tied_variable_is_updated_once_by_adamw_and_an_unused_one_not_at_all() {
+    let (tied, unused) = (
+        zeros(&[6, 4]),
+        Var::ones((3, 2), DType::F32, &Device::Cpu).unwrap(),
+    );
+    let vars = named([
+        ("decoder.weight", &tied),
+        ("wte.weight", &tied),
+        ("x.weight", &unused),
+    ]);
+    let config = Config {
+        muon: Group::muon().weight_decay(0.5),
+        ..Config::default()
+    };
+    let mut muon = Muon::from_named(vars, config).unwrap();
+    muon.backward_step(&loss(&tied, vec![1.0; 24])).unwrap();
+    assert_close(&values(&tied), &[-0.001; 24], 1e-4);
+    assert_eq!(values(&unused), [1.0; 6]);
+}
+
+#[test]
+fn routing_goes_by_a_variables_own_module_and_its_shape() {
+    let cases: [(&str, &[usize], usize); 8] = [
+        ("model.embed_tokens.weight", &[10, 4], ADAMW_GROUP),
+        ("lm_head.weight", &[10, 4], ADAMW_GROUP),
+        ("output.weight", &[10, 4], ADAMW_GROUP),
+        ("norm.weight", &[4], ADAMW_GROUP),
+        ("cls_token", &[1, 1, 4], ADAMW_GROUP),
+        ("blk.0.attn_output.weight", &[4, 4], MUON_GROUP),
+        ("attention.output.dense.weight", &[4, 4], MUON_GROUP),
+        ("conv.weight", &[8, 3, 5], MUON_GROUP),
+    ];
+    for (name, shape, group) in cases {
+        let builder = meshmuon::Optimizer::builder()
+            .group(Group::muon())
+            .group(Group::adamw());
+        let optimizer = builder.param(route(name, shape)).build().unwrap();
+        assert_eq!(optimizer.params()[0].group, group, "{name}");
+    }
+}
+
+#[test]
+fn an_f64_variable_is_refused_by_name() {
+    let var = Var::zeros((2, 3), DType::F64, &Device::Cpu).unwrap();
+    let error = Muon::from_named(named([("wide", &var)]), Config::default()).unwrap_err();
+    assert!(error.to_string().contains("wide is F64"), "{error}");
+}

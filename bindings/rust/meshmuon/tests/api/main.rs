@@ -1,0 +1,12 @@
+//! One program for all the suites, since each program is linked on its own.
+
+mod buckets;
+#[cfg(feature = "candle")]
+mod candle;
+mod checkpoints;
+mod coverage;
+mod meshes;
+mod plans;
+mod safety;
+mod steps;
+mod support;

@@ -1,0 +1,68 @@
+if(MUON_SANITIZE)
+  return()
+endif()
+include(Cargo.cmake)
+if(NOT MUON_CARGO)
+  muon_skip_suite(rust "Cargo was not found")
+  return()
+endif()
+include(../transports/Mpi.cmake)
+
+# bindgen needs libclang, and rsmpi needs bindgen.
+file(GLOB libclang "$ENV{LIBCLANG_PATH}/libclang.so*" /usr/lib/llvm-*/lib/libclang*.so*)
+set(features meshmuon/candle)
+if(MUON_MPI_FLAVOURS AND libclang)
+  string(APPEND features ,meshmuon/mpi)
+endif()
+
+# One set of features and one folder for every run, `./dev lint`'s too, so that candle compiles once.
+set(workspace --workspace --features ${features})
+set(programs "${MUON_CARGO_TARGET_DIR}/debug")
+set(environment
+    "CARGO_TARGET_DIR=${MUON_CARGO_TARGET_DIR}"
+    "MUON_LIB_DIR=$<TARGET_FILE_DIR:muon>"
+    "RUSTDOC=${CMAKE_CURRENT_SOURCE_DIR}/rustdoc.sh")
+
+add_custom_target(rust_clippy
+                  COMMAND "${CMAKE_COMMAND}" -E env ${environment}
+                          "${CMAKE_CURRENT_SOURCE_DIR}/clippy.sh" ${workspace}
+                  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/bindings/rust" VERBATIM)
+add_dependencies(rust_clippy muon)
+
+function(muon_add_rust_test name)
+  add_test(NAME ${name} COMMAND ${ARGN} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/bindings/rust")
+  set_tests_properties(${name} PROPERTIES
+                       ENVIRONMENT "${environment}" LABELS rust TIMEOUT 1500
+                       ENVIRONMENT_MODIFICATION "${MUON_CARGO_LIBRARY_PATH}"
+                       FIXTURES_REQUIRED rust_programs)
+endfunction()
+
+muon_add_rust_test(rust_build "${MUON_CARGO}" build ${workspace} --bins --examples --tests)
+set_tests_properties(rust_build PROPERTIES FIXTURES_REQUIRED "" FIXTURES_SETUP rust_programs COST 300)
+
+muon_add_rust_test(rust "${MUON_CARGO}" test ${workspace} --tests)
+muon_add_rust_test(rust_docs "${MUON_CARGO}" test ${workspace} --doc)
+muon_add_rust_test(rust_example_train "${programs}/examples/train")
+muon_add_rust_test(rust_example_candle "${programs}/examples/candle")
+
+if(libclang)
+  muon_add_rust_test(rust_drift "${programs}/generate" --check)
+else()
+  muon_skip_suite(rust_drift "libclang was not found; set LIBCLANG_PATH")
+endif()
+
+if(features MATCHES mpi)
+  muon_add_mpi_test(rust_example_train_mpi mpi 2 "${programs}/examples/train" --mpi)
+  muon_add_mpi_test(rust_example_rsmpi mpi 2 "${programs}/examples/rsmpi")
+  list(GET MPI_C_LIBRARIES 0 libmpi)
+  cmake_path(GET libmpi PARENT_PATH mpi_folder)
+  set(paths "${MUON_CARGO_LIBRARY_PATH}" "LD_LIBRARY_PATH=path_list_append:${mpi_folder}")
+  set_tests_properties(rust_example_train_mpi rust_example_rsmpi PROPERTIES
+                       FIXTURES_REQUIRED rust_programs ENVIRONMENT_MODIFICATION "${paths}")
+elseif(MUON_MPI_FLAVOURS)
+  muon_skip_suite(rust_rsmpi "rsmpi needs libclang; set LIBCLANG_PATH")
+endif()
+
+add_test(NAME rust_new_crate
+         COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/new_crate.sh" "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
+set_tests_properties(rust_new_crate PROPERTIES LABELS rust TIMEOUT 1500 COST 100)
