@@ -1,0 +1,46 @@
+"""The `meshmuon` command."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+
+from .. import MuonError, library_info
+from . import text
+from .arguments import make_parser
+from .errors import InputError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs the command, and returns its exit status."""
+    options = make_parser().parse_args(argv)
+    try:
+        print(_info(options) if options.command == "info" else _plan(options), flush=True)
+    except BrokenPipeError:  # As under `| head`. Python would complain again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (InputError, MuonError, OSError) as error:
+        print(f"meshmuon: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _info(options: Namespace) -> str:
+    info = library_info()
+    return json.dumps(info, indent=2) if options.json else text.library(info)
+
+
+def _plan(options: Namespace) -> str:
+    # Imported here, so that `meshmuon info` needs none of the extras.
+    from . import models, plot, report
+
+    if options.plot is not None:
+        plot.check(options.plot)
+    result = report.make(models.read(options.model, options.adamw), options)
+    if options.plot is not None:
+        plot.draw(result, options.plot)
+    return json.dumps(result) if options.json else text.plan(result, options.all)

@@ -1,0 +1,123 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import re
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from .. import __version__
+from .layout import AXES
+
+T = TypeVar("T")
+
+_AXIS_ALIASES = {
+    "dp": "replicate",
+    "ddp": "replicate",
+    "dp_replicate": "replicate",
+    "fsdp": "shard",
+    "dp_shard": "shard",
+}
+_PREFIXES = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4, "p": 5}
+_QUANTITY = re.compile(r"([0-9.]+(?:[eE][-+]?\d+)?) *(?:([kKMGTP])(i?))?(?:B|B/s|(?i:flop/?s?))?")
+
+
+def quantity(text: str) -> float:
+    """A positive number with an optional unit: 25e9, 25G, 25GB/s, 256MiB, 600TFLOP/s."""
+    match = _QUANTITY.fullmatch(text.strip())
+    try:
+        number, prefix, binary = match.groups("") if match else ("", "", "")
+        value = float(number) * (1024.0 if binary else 1000.0) ** _PREFIXES[prefix.lower()]
+    except ValueError:
+        value = math.nan
+    if not 1 <= value < 2**63:
+        raise ArgumentTypeError(f"{text!r} is not an amount such as 25e9, 25GB or 256MiB")
+    return value
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 2**31:
+        raise ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def _by_axis(convert: Callable[[str], T], example: str) -> Callable[[str], dict[str, T]]:
+    def parse(text: str) -> dict[str, T]:
+        values: dict[str, T] = {}
+        for item in text.strip(", ").split(","):
+            name, equals, value = item.partition("=")
+            if not equals:
+                raise ArgumentTypeError(f"{item!r} is not AXIS=VALUE, as in {example}")
+            name = name.strip().lower()
+            name = _AXIS_ALIASES.get(name, name)
+            if name not in AXES:
+                raise ArgumentTypeError(f"the axis {name!r} is not one of {', '.join(AXES)}")
+            if name in values:
+                raise ArgumentTypeError(f"the axis {name!r} is given twice")
+            values[name] = convert(value)
+        return values
+
+    return parse
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="meshmuon", description="The Muon optimizer for sharded models."
+    )
+    parser.add_argument("--version", action="version", version=f"meshmuon {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    about = "list the devices, transports and kernels found, and why any is missing"
+    info = commands.add_parser("info", help=about, description=about)
+    info.add_argument("--json", action="store_true", help="print JSON")
+
+    about = "plan a model's optimizer step on a mesh, from its shapes alone"
+    _add_plan_arguments(commands.add_parser("plan", help=about, description=about))
+    return parser
+
+
+def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="+",
+        metavar="MODEL",
+        help="a Hugging Face name, a folder, a config.json, or safetensors files or their index",
+    )
+    example = "replicate=2,shard=8,tp=2"
+    parser.add_argument(
+        "--mesh",
+        type=_by_axis(_count, example),
+        default={"shard": 1},
+        metavar="AXIS=SIZE,...",
+        help=f"sizes of any of {', '.join(AXES)}, as in {example} (default: one rank)",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print everything as JSON")
+    add("--all", action="store_true", help="list every parameter and every rank")
+    add("--plot", type=Path, metavar="FILE", help="draw the timeline to a .png, .svg or .pdf file")
+    add("--no-compare", action="store_true", help="leave out round robin and repeated work")
+
+    add = parser.add_argument_group("the machine to model").add_argument
+    add("--device", choices=("cuda", "cpu"), default="cuda", help="default: cuda")
+    add("--flops", type=quantity, default=0.0, help="a rank's flop/s, as in 600T")
+    add(
+        "--bandwidth",
+        type=_by_axis(quantity, "replicate=25GB"),
+        default={},
+        metavar="AXIS=RATE,...",
+        help="bytes per second that a rank can send along an axis, as in replicate=25GB",
+    )
+
+    add = parser.add_argument_group("the optimizer").add_argument
+    add("--precision", choices=("float32", "bfloat16", "float16"), help="of Newton-Schulz")
+    add("--steps", type=_count, default=5, help="Newton-Schulz steps (default: 5)")
+    add("--adamw", action="append", default=[], metavar="GLOB", help="also send these to AdamW")
+    add(
+        "--bucket-bytes", type=quantity, default=0, metavar="SIZE", help="a rank's part of a bucket"
+    )
+    add("--max-workspace", type=quantity, default=0, metavar="SIZE", help="a cap for each rank")

@@ -1,0 +1,155 @@
+"""The reports as text."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+Json = Mapping[str, Any]
+
+PLAN_NAMES = {"meshmuon": "MeshMuon", "round_robin": "round robin", "repeated": "repeated work"}
+
+_MAX_RANK_ROWS = 16
+_RANK_COLUMNS = {
+    "num_matrices": ("matrices", None),
+    "flops": ("load", "flop"),
+    "bytes_sent": ("sent", "B"),
+    "bytes_received": ("received", "B"),
+    "state_bytes": ("state", "B"),
+    "workspace_bytes": ("workspace", "B"),
+}
+
+
+def amount(value: float, unit: str | None) -> str:
+    """Three figures with a decimal prefix, or a plain count if there is no unit."""
+    if unit is None:
+        return f"{round(value, 1):,.10g}"
+    if value == 0:
+        return f"0 {unit}"
+    prefixes = ("n", "u", "m", "", "k", "M", "G", "T", "P", "E")
+    value = float(f"{value:.3g}")
+    power = min(max(math.floor(math.log10(value) / 3), -3), 6)
+    return f"{value / 1000.0**power:.3g} {prefixes[power + 3]}{unit}"
+
+
+def _table(rows: Iterable[Sequence[str]], right: Iterable[int] = ()) -> str:
+    rows, right = list(rows), set(right)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+
+    def line(row: Sequence[str]) -> str:
+        cells = ((c.rjust if i in right else c.ljust)(widths[i]) for i, c in enumerate(row))
+        return ("  " + "  ".join(cells)).rstrip()
+
+    return "\n".join(map(line, rows))
+
+
+def library(info: Json) -> str:
+    sections = [f"meshmuon {info['version']}"]
+    for title, entries in info.items():
+        if isinstance(entries, list):
+            rows = []
+            for entry in entries:
+                first, *others = entry["detail"].replace(". ", ".\n").splitlines() or [""]
+                rows.append((entry["name"], "found" if entry["available"] else "missing", first))
+                rows += [("", "", line) for line in others]
+            sections.append(f"{title.capitalize()}\n{_table(rows)}")
+    return "\n\n".join(sections)
+
+
+def mesh(report: Json) -> str:
+    return ",".join(f"{axis}={size}" for axis, size in report["mesh"].items())
+
+
+def plan(report: Json, in_full: bool) -> str:
+    params = report["params"]
+    elements = sum(math.prod(param["shape"]) for param in params if param["algorithm"] == "muon")
+    matrices = sum(param["num_matrices"] for param in params)
+    ranks = len(report["ranks"])
+    heading = (
+        f"{report['model']} ({report['source']}): {report['elements']:,} weights, "
+        f"{elements / report['elements']:.1%} of them in Muon's {matrices:,} matrices\n"
+        f"{mesh(report)}: {ranks:,} {report['device']} rank{'s' * (ranks > 1)}, "
+        f"Newton-Schulz in {report['precision']}"
+    )
+    parts = [heading, _routing(params, in_full), _ranks(report, in_full), _times(report)]
+    return "\n\n".join(parts)
+
+
+def _routing(params: Sequence[Json], in_full: bool) -> str:
+    """Parameters that differ only in their layer's or expert's number share a row."""
+    groups: dict[tuple[str, ...], list[Json]] = {}
+    for param in params:
+        pattern = param["name"] if in_full else re.sub(r"(?<![^.])\d+(?=\.)", "*", param["name"])
+        placements = " ".join(f"{axis}:{how}" for axis, how in param["placements"].items())
+        placements = placements.replace(":shard(", ":dim(")
+        if not in_full:
+            placements = re.sub(r"owned\(\d+\)", "owned", placements)
+        rule = f"{param['algorithm']} ({param['reason']})"
+        groups.setdefault((pattern, str(param["shape"]), rule, placements), []).append(param)
+
+    rows = [("parameter", "count", "shape", "rule", "cut along", "strategy")]
+    for (pattern, shape, rule, placements), members in groups.items():
+        name = pattern if len(members) > 1 else members[0]["name"]
+        strategies = ", ".join(sorted({kind for param in members for kind in param["strategies"]}))
+        rows.append((name, str(len(members)), shape, rule, placements, strategies))
+    return "Routing\n" + _table(rows, right=[1])
+
+
+def _ranks(report: Json, in_full: bool) -> str:
+    def cells(rank: Json) -> tuple[str, ...]:
+        return tuple(amount(rank[key], unit) for key, (_, unit) in _RANK_COLUMNS.items())
+
+    ranks = report["ranks"]
+    rows = []
+    runs = itertools.groupby(range(len(ranks)), lambda r: (cells(ranks[r]), in_full and r))
+    for (values, _), run in runs:
+        first, *others = run
+        rows.append((f"{first}-{others[-1]}" if others else str(first), *values))
+    title = "Ranks"
+    if len(rows) > _MAX_RANK_ROWS and not in_full:
+        title = "Ranks (--all lists each)"
+        summaries: Json = {"least": min, "mean": lambda v: sum(v) / len(v), "most": max}
+        columns = {key: [rank[key] for rank in ranks] for key in _RANK_COLUMNS}
+        rows = [
+            (name, *cells({key: summarise(values) for key, values in columns.items()}))
+            for name, summarise in summaries.items()
+        ]
+
+    header = ("rank", *(name for name, _ in _RANK_COLUMNS.values()))
+    excess = max(max(rank["flops"] for rank in ranks) / report["lower_bound_flops"] - 1, 0)
+    return (
+        f"{title}\n{_table([header, *rows], right=range(1, len(header)))}\n"
+        f"  The busiest rank's load is {excess:.1%} above the lower bound."
+    )
+
+
+def _times(report: Json) -> str:
+    own = report["modelled"]["meshmuon"]["step_seconds"]
+    rows = [("plan", "step", "ratio", "compute", "exchange", "most sent", "most workspace")]
+    for name, step in report["modelled"].items():
+        rows.append(
+            (
+                PLAN_NAMES[name],
+                amount(step["step_seconds"], "s"),
+                f"{step['step_seconds'] / own:.2f}x",
+                amount(step["compute_seconds"], "s"),
+                amount(step["exchange_seconds"], "s"),
+                amount(step["max_bytes_sent"], "B"),
+                amount(step["max_workspace_bytes"], "B"),
+            )
+        )
+    return (
+        f"Modelled step time\n{_table(rows, right=range(1, 7))}\n"
+        f"  {assumptions(report)}\n"
+        "  Latency, momentum, weight updates and AdamW are left out."
+    )
+
+
+def assumptions(report: Json) -> str:
+    rates = [f"{amount(report['flops_per_second'], 'flop/s')} a rank"]
+    for axis, rate in report["bandwidths"].items():
+        rates += [f"{axis} {amount(rate, 'B/s')}"] * (report["mesh"][axis] > 1)
+    return f"Modelled, not measured, from {', '.join(rates)}."

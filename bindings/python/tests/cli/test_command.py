@@ -1,0 +1,323 @@
+"""The `meshmuon` command. It runs in this process, since importing transformers is slow."""
+
+import json
+import re
+import sys
+from xml.etree import ElementTree
+
+import pytest
+from support import python, require
+
+from meshmuon import library_info
+from meshmuon.cli import main
+from meshmuon.cli.arguments import quantity
+from meshmuon.cli.text import amount
+from meshmuon.cli.timeline import Cost, simulate
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 32,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 100,
+}
+MIXTRAL = LLAMA | {"model_type": "mixtral", "architectures": None, "num_local_experts": 4}
+GPT2 = {"model_type": "gpt2", "n_embd": 16, "n_layer": 2, "n_head": 2, "vocab_size": 50}
+LAYER_ELEMENTS = 2 * 32 * 32 + 2 * 16 * 32 + 3 * 80 * 32
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    require("torch")
+    return require("transformers")
+
+
+@pytest.fixture
+def config(tmp_path, transformers):
+    def write(content=LLAMA):
+        path = tmp_path / "config.json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        return path
+
+    return write
+
+
+@pytest.fixture
+def saved(tmp_path, transformers):
+    def save(content=LLAMA, **options):
+        config = transformers.AutoConfig.for_model(**content)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        model.save_pretrained(tmp_path / "model", **options)
+        return tmp_path / "model"
+
+    return save
+
+
+@pytest.fixture
+def tensors(tmp_path, transformers):
+    def save(shapes, dtype="float32"):
+        numpy = require("numpy")
+        arrays = {name: numpy.zeros(shape, dtype) for name, shape in shapes.items()}
+        require("safetensors.numpy").save_file(arrays, tmp_path / "model.safetensors")
+        return tmp_path / "model.safetensors"
+
+    return save
+
+
+@pytest.fixture
+def command(capsys):
+    def run(*words, status=0):
+        capsys.readouterr()
+        try:
+            result = main([str(word) for word in words])
+        except SystemExit as exit:
+            result = exit.code
+        output = capsys.readouterr()
+        assert result == status, output.err
+        assert status == 0 or output.out == ""
+        return output.err if status else output.out
+
+    return run
+
+
+@pytest.fixture
+def plan(command):
+    return lambda *words: json.loads(command("plan", *words, "--json"))
+
+
+def routes(report):
+    return {p["name"]: (p["shape"], p["algorithm"]) for p in report["params"]}
+
+
+def test_info_gives_the_reason_for_what_is_missing_and_imports_no_framework(command):
+    script = "import sys, meshmuon.cli as c; c.main(['info']); print('torch' in sys.modules)"
+    output = python("-c", script)
+    assert output.endswith("False\n")
+    info = library_info()
+    for entry in info["devices"] + info["transports"]:
+        state = "found" if entry["available"] else "missing"
+        assert re.search(rf"{entry['name']} +{state}", output)
+        assert " ".join(entry["detail"].split()) in " ".join(output.split())
+    assert json.loads(python("-m", "meshmuon", "info", "--json")) == info
+
+
+def test_a_config_gives_the_models_shapes_and_routes(config, plan):
+    report = plan(config())
+    found = routes(report)
+    assert report["elements"] == 2 * (LAYER_ELEMENTS + 2 * 32) + 2 * 100 * 32 + 32
+    assert found["model.layers.1.self_attn.k_proj.weight"] == ([16, 32], "muon")
+    assert found["model.embed_tokens.weight"] == found["lm_head.weight"] == ([100, 32], "adamw")
+    assert sum(algorithm == "muon" for _, algorithm in found.values()) == 14
+
+
+def test_traffic_and_state_are_what_the_shapes_imply(config, plan):
+    ranks = plan(config(), "--mesh", "shard=4")["ranks"]
+    # Three quarters of each matrix go to its owner and back, in 16 bits.
+    assert sum(rank["bytes_sent"] for rank in ranks) == 2 * LAYER_ELEMENTS * 0.75 * 2 * 2
+    moments = 2 * LAYER_ELEMENTS + 2 * (2 * 100 * 32 + 5 * 32)
+    assert [rank["state_bytes"] for rank in ranks] == [moments * 4 / 4] * 4
+    assert sum(rank["num_matrices"] for rank in ranks) == 14
+
+
+def test_one_matrix_takes_its_gather_its_arithmetic_and_its_scatter(tensors, plan):
+    path = tensors({"layers.0.up.weight": (64, 64)})
+    machine = ["--flops", "1G", "--bandwidth", "shard=1MB/s,replicate=2MB/s"]
+    report = plan(path, "--mesh", "replicate=1,shard=4", *machine)
+    # Five steps of three products: 2 n^3 for one, and half that for each of two symmetric ones.
+    compute = 20 * 64**3 / 1e9
+    exchange = 64 * 64 * 2 * 0.75 / 1e6
+    seconds = {name: step["step_seconds"] for name, step in report["modelled"].items()}
+    own = 2 * exchange + compute
+    expected = {"meshmuon": own, "round_robin": own, "repeated": exchange + compute}
+    assert seconds == pytest.approx(expected)
+
+
+def test_repeating_the_work_costs_each_rank_the_whole_model(config, plan):
+    alone = plan(config())["modelled"]["meshmuon"]
+    modelled = plan(config(), "--mesh", "replicate=2,shard=2", "--flops", "600T")["modelled"]
+    assert alone["step_seconds"] == pytest.approx(alone["compute_seconds"])
+    assert modelled["repeated"]["compute_seconds"] == pytest.approx(alone["compute_seconds"])
+
+
+def test_balanced_owners_beat_round_robin_on_unequal_matrices(tensors, plan):
+    shapes = {f"layers.{index}.weight": (16, 16) for index in range(1, 5)}
+    path = tensors(shapes | {"layers.0.weight": (32, 32)})
+    report = plan(path, "--mesh", "shard=2", "--flops", "20")
+    compute = {name: step["compute_seconds"] for name, step in report["modelled"].items()}
+    expected = {"meshmuon": 8, "round_robin": 8 + 2, "repeated": 8 + 4}
+    assert compute == pytest.approx({name: count * 16**3 for name, count in expected.items()})
+    assert report["lower_bound_flops"] == 20 * 32**3
+
+
+def test_exchanges_hide_behind_arithmetic_and_wait_for_the_slowest_rank():
+    seconds, buckets = simulate([Cost(str(i), 1, [4, 2], 1) for i in range(5)], pipelined=True)
+    assert seconds == 1 + 5 * 4 + 1
+    assert [bucket["gather"][0] for bucket in buckets] == [0, 1, 6, 10, 14]
+    assert buckets[2]["compute"] == [[9, 13], [7, 9]]
+    assert simulate([Cost(str(i), 3, [1], 3) for i in range(5)], pipelined=True)[0] == 30
+    assert simulate([Cost("a", 0, [3, 1], 0), Cost("b", 0, [1, 3], 0)], pipelined=False)[0] == 4
+
+
+def test_tensor_parallelism_cuts_outputs_on_the_way_up_and_inputs_on_the_way_down(config, plan):
+    def cuts(content, *names):
+        params = plan(config(content), "--mesh", "FSDP=2, tp=2")["params"]
+        return [next(p["placements"].get("tp") for p in params if n in p["name"]) for n in names]
+
+    assert cuts(LLAMA, "q_proj", "down_proj", "norm") == ["shard(0)", "shard(1)", None]
+    assert cuts(GPT2, "c_fc.weight", "c_proj.weight") == ["shard(1)", "shard(0)"]
+
+
+def test_experts_stay_on_their_ranks_whether_stacked_or_numbered(config, saved, plan):
+    stacked = plan(config(MIXTRAL), "--mesh", "ep=2")
+    numbered = plan(saved(MIXTRAL) / "model.safetensors", "--mesh", "ep=2")
+    assert stacked["elements"] == numbered["elements"]
+    for report in (stacked, numbered):
+        experts = [p for p in report["params"] if ".experts." in p["name"]]
+        assert {strategy for p in experts for strategy in p["strategies"]} == {"local"}
+        owners = [owner for p in experts for owner in p["owners"]]
+        assert owners.count(0) == owners.count(1) >= 8
+
+
+@pytest.mark.parametrize("content", [LLAMA, GPT2], ids=["llama", "tied_gpt2"])
+def test_every_form_of_a_saved_model_gives_the_same_routes(saved, plan, content):
+    folder = saved(content, max_shard_size="20KB")
+    shards = sorted(folder.glob("*.safetensors"))
+    assert len(shards) > 2
+    expected = routes(plan(folder))
+    for words in ([folder / "model.safetensors.index.json"], shards, shards[1:2]):
+        assert routes(plan(*words)) == expected
+    (folder / "config.json").write_text('{"model_type": "from_the_future"}')
+    assert routes(plan(folder)) == expected
+
+
+def test_buffers_in_a_file_are_not_parameters(tensors, plan):
+    buffers = {"h.0.attn.bias": (1, 1, 8, 8), "bn.running_mean": (8,), "rotary.inv_freq": (4,)}
+    report = plan(tensors(buffers | {"h.10.fc.weight": (8, 4), "h.9.conv.weight": (8, 4, 3)}))
+    shapes = [(param["name"], param["matrix_shape"]) for param in report["params"]]
+    assert shapes == [("h.9.conv.weight", [8, 12]), ("h.10.fc.weight", [8, 4])]
+
+
+def test_a_name_is_looked_up_in_the_hub_cache_and_only_its_config_is_needed(
+    transformers, tmp_path, monkeypatch, plan, command
+):
+    repository, revision = tmp_path / "models--someone--tiny", "0" * 40
+    (repository / "snapshots" / revision).mkdir(parents=True)
+    (repository / "snapshots" / revision / "config.json").write_text(json.dumps(LLAMA))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(revision)
+    constants = require("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert routes(plan("someone/tiny"))["lm_head.weight"] == ([100, 32], "adamw")
+    assert "someone/absent is not a file or folder" in command("plan", "someone/absent", status=1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_config_saved_on_windows_is_read(config, plan, encoding):
+    expected = routes(plan(config()))
+    saved = json.dumps(LLAMA | {"note": "é"}, indent=2, ensure_ascii=False).replace("\n", "\r\n")
+    assert routes(plan(config(saved.encode(encoding)))) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b" \n", "is empty"),
+        (b'{"model_type": "llama",}', "remove the comma"),
+        (b'{"model_type": "llama" // mine\n}', "remove the comment"),
+        (b'{"model_type": ', "cut short"),
+        (b'{"note": "\xe9"}', "save it as UTF-8"),
+        (b'{"n_layer": 1, "n_layer": 2}', "'n_layer' twice, as 1 and 2"),
+        (b"<!DOCTYPE html><html>", "web page"),
+        (b"version 1 of git-lfs\noid sha256:0", "git lfs pull"),
+        (b"[" * 100_000, "cannot be read as JSON"),
+        ([LLAMA], "holds a list"),
+        ({"hidden_size": 8}, "model_type"),
+        (LLAMA | {"model_type": "lama"}, "does not know the model_type 'lama'"),
+        (LLAMA | {"hidden_size": "big"}, "hidden_size"),
+        (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
+        (LLAMA | {"num_hidden_layers": 0}, "none of its 3 parameters is a matrix"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_config_gets_a_message_that_names_the_file_and_the_cause(
+    config, command, content, words
+):
+    message = command("plan", config(content), status=1)
+    assert words in message and "config.json" in message and message.count("\n") == 1
+
+
+def test_bad_safetensors_files_get_a_message_that_names_the_cause(saved, tensors, command):
+    folder = saved(max_shard_size="20KB")
+    first, second, *_ = sorted(folder.glob("*.safetensors"))
+    (folder / "config.json").unlink()
+    copy = first.with_name("copy.safetensors")
+    copy.write_bytes(first.read_bytes())
+    assert "give one copy" in command("plan", first, copy, status=1)
+    second.write_bytes(second.read_bytes()[:-1])
+    assert f"{second} is cut short" in command("plan", folder, status=1)
+    second.unlink()
+    assert f"{second} is one of the model's files" in command("plan", first, status=1)
+    packed = tensors({"layers.0.fc.qweight": (4, 8)}, "int32")
+    assert "quantised" in command("plan", packed, status=1)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        (["--mesh", "8"], 2, "AXIS=VALUE"),
+        (["--mesh", "shard=0"], 2, "positive whole number"),
+        (["--mesh", "pp=2"], 2, "not one of replicate, shard, ep, tp"),
+        (["--mesh", "shard=2,fsdp=2"], 2, "twice"),
+        (["--flops", "fast"], 2, "not an amount"),
+        (["--bandwidth", "shard=100Gb/s"], 2, "not an amount"),
+        (["--mesh", "shard=65536,tp=2"], 1, "65536"),
+        (["--bandwidth", "tp=1G"], 1, "which --mesh lacks"),
+        (["--adamw", "*.nothing"], 1, "matches no parameter"),
+        (["--max-workspace", "1kB"], 1, "workspace"),
+        (["--plot", "picture.doc"], 1, ".png"),
+        (["absent.safetensors"], 1, "no such file"),
+    ],
+)
+def test_bad_options_are_refused_with_the_cause(config, command, words, status, cause):
+    assert cause in command("plan", config(), *words, status=status)
+
+
+def test_a_missing_package_names_its_extra(config, command, monkeypatch):
+    path = config()
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert "[plan]" in command("plan", path, status=1)
+    assert "[plot]" in command("plan", path, "--plot", path.with_suffix(".png"), status=1)
+
+
+def test_the_text_folds_layers_and_labels_its_times_as_modelled(config, command):
+    words = ["plan", config(), "--mesh", "shard=32", "--adamw", "*.v_proj.*"]
+    output = command(*words)
+    assert re.search(r"layers\.\*\.mlp\.up_proj\.weight +2 +\[80, 32\] +muon .* owner\n", output)
+    assert re.search(r"v_proj\.weight +2 +\[16, 32\] +adamw \(asked for\)", output)
+    assert re.search(r"Modelled step time\n.*\n +MeshMuon .*\n +round robin .*\n +repeated", output)
+    in_full = command(*words, "--all", "--no-compare")
+    assert "layers.1.mlp.up_proj" in in_full and "round robin" not in in_full
+    assert re.findall(r"^  (\d+) ", in_full, re.MULTILINE) == [str(rank) for rank in range(32)]
+
+
+def test_the_plot_has_a_lane_for_each_rank_and_the_reports_times(config, plan, tmp_path):
+    with require("matplotlib").rc_context({"svg.fonttype": "none"}):
+        report = plan(config(), "--mesh", "shard=3", "--plot", tmp_path / "step.svg")
+    labels = {
+        text.strip() for text in ElementTree.parse(tmp_path / "step.svg").getroot().itertext()
+    }
+    times = {amount(step["step_seconds"], "s") for step in report["modelled"].values()}
+    assert {"exchanges", "rank 0", "rank 2", "round robin", *times} <= labels
+    assert "rank 3" not in labels
+
+
+def test_amounts_are_read_and_written_with_prefixes():
+    texts = ["25e9", "25GB/s", "256MiB", "1.5 TFLOP/s"]
+    assert [quantity(text) for text in texts] == [25e9, 25e9, 256 * 2**20, 1.5e12]
+    values = [0, 0.0123, 999.7, 1.5e9]
+    assert [amount(value, "s") for value in values] == ["0 s", "12.3 ms", "1 ks", "1.5 Gs"]
