@@ -42,12 +42,27 @@ Coefficients row_of(int32_t table, std::span<const Coefficients> custom, size_t 
   }
 }
 
+// Whether a step sends some singular value to less than half of itself, as the steep first rows of
+// the quintic and Polar Express tables do. The Gram matrix's rounding errors don't shrink with it.
+bool dips(std::span<const Coefficients> steps) {
+  constexpr int kSamples = 32;
+  for (int sample = 1; sample <= kSamples; ++sample) {
+    double x = static_cast<double>(sample) / kSamples;
+    for (const auto& [a, b, c] : steps) {
+      const double factor = a + (b + c * x * x) * x * x;
+      if (std::abs(factor) < 0.5) return true;
+      x *= factor;
+    }
+  }
+  return false;
+}
+
 // Rounding gives the Gram matrix small negative eigenvalues, and a block multiplies them by the
 // square of its gain: the product of its steps' `a`. These are the largest gains that keep the
 // accuracy contract on ill-conditioned matrices. bf16 bears hardly any, and so takes the standard
 // form.
-double gain_limit(Dtype precision) {
-  if (precision == Dtype::kF32) return 500;
+double gain_limit(std::span<const Coefficients> steps, Dtype precision) {
+  if (precision == Dtype::kF32) return dips(steps) ? 100 : 500;
   return precision == Dtype::kF16 ? 45 : 1;
 }
 
@@ -103,7 +118,8 @@ void check_strategy(muon_strategy strategy, const Iteration& iteration) {
 }
 
 std::vector<int32_t> block_lengths(const Iteration& iteration, Dtype precision) {
-  Blocks best = blocks_below(iteration.steps, iteration.standard ? 1 : gain_limit(precision));
+  Blocks best = blocks_below(iteration.steps,
+                             iteration.standard ? 1 : gain_limit(iteration.steps, precision));
   // The cost depends only on the number of blocks, so even them out as far as that allows.
   while (best.largest_gain > 1) {
     const Blocks tighter = blocks_below(iteration.steps, best.largest_gain);

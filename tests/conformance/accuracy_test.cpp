@@ -104,6 +104,48 @@ TEST(Accuracy, TheContractHoldsForWideTallSquareAndOddShapes) {
   }
 }
 
+// A step also rounds Newton-Schulz's input and result to the type on the wire.
+TEST(Accuracy, TheContractHoldsThroughAShardedStep) {
+  for (const int32_t table : {MUON_TABLE_JORDAN, MUON_TABLE_QUINTIC, MUON_TABLE_POLAR_EXPRESS}) {
+    for (const Spectrum spectrum : kSpectra) {
+      const Matrix matrix = matrix_with(spectrum, 48, 192);
+      Scenario scenario{.axes = small_mesh(),
+                        .params = {{"w", {48, 192}, {shard(0)}}},
+                        .groups = {group_with(table)},
+                        .steps = 1,
+                        .weight_deviation = 0,
+                        .edit_grad = [&](int, int, Values& grad) { grad = matrix.values; }};
+      const Results exact = run_reference(scenario);
+      const double peer =
+          error_of_change(scenario, 0, run_reference(scenario, Arithmetic::kBf16), exact);
+      const double bounds[] = {1e-3, kBf16Scatter * peer, peer};
+      for (int i = 0; i < 3; ++i) {
+        scenario.precision = kPrecisions[i];
+        EXPECT_LE(error_of_change(scenario, 0, run_on_target(scenario), exact), bounds[i])
+            << name_of(spectrum) << ", table " << table << ", precision " << kPrecisions[i];
+      }
+    }
+  }
+}
+
+TEST(Accuracy, Fp32HoldsForShortenedAndSoftenedTables) {
+  on_one_rank([](const Orthogonalizer& orthogonalize) {
+    for (const Spectrum spectrum : kSpectra) {
+      const Matrix matrix = matrix_with(spectrum, 24, 120);
+      for (const int32_t table : {MUON_TABLE_QUINTIC, MUON_TABLE_POLAR_EXPRESS}) {
+        for (const muon_group_desc& group :
+             {group_with(table, 3), group_with(table, 4), group_with(table, 5, 1.01),
+              group_with(table, 5, 1.05)}) {
+          EXPECT_LE(relative_error(orthogonalize(matrix, group, MUON_DTYPE_F32),
+                                   newton_schulz(matrix, group).values),
+                    1e-3)
+              << name_of(spectrum) << ", table " << table << ", " << group.steps << " steps";
+        }
+      }
+    }
+  });
+}
+
 TEST(Accuracy, Fp32HoldsDownToOneByOne) {
   on_one_rank([](const Orthogonalizer& orthogonalize) {
     for (const int64_t rows : {1, 2, 3, 7, 17}) {
