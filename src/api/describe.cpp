@@ -145,7 +145,7 @@ Description read_description(const muon_optimizer_desc* given, const Context& co
   Description description{
       .members = {members.begin(), members.end()},
       .profile = context.profile,
-      .precision = read_dtype(desc.precision, context.profile.default_precision),
+      .precision = read_dtype(desc.precision, context.profile.default_precision, "precision"),
       .bucket_bytes = bucket_bytes == 0 ? context.profile.bucket_bytes : bucket_bytes,
       .max_workspace_bytes = read_amount(desc.max_workspace_bytes, "max_workspace_bytes"),
       .owner_policy = read_choice(desc.owner_policy, MUON_OWNERS_ROUND_ROBIN, "owner_policy"),

@@ -75,10 +75,9 @@ int32_t read_index(int32_t index, int32_t count, const char* what) {
   return index;
 }
 
-Dtype read_dtype(muon_dtype dtype, Dtype fallback) {
-  return read_choice(dtype, MUON_DTYPE_F16, "dtype") == MUON_DTYPE_DEFAULT
-             ? fallback
-             : static_cast<Dtype>(dtype);
+Dtype read_dtype(muon_dtype dtype, Dtype fallback, const char* what) {
+  return read_choice(dtype, MUON_DTYPE_F16, what) == MUON_DTYPE_DEFAULT ? fallback
+                                                                        : static_cast<Dtype>(dtype);
 }
 
 double read_amount(double value, const char* what) {

@@ -77,7 +77,7 @@ int32_t read_choice(int32_t value, int32_t last, const char* what);
 int32_t read_flags(int32_t flags, int32_t known);
 // One of 0 to `count` - 1.
 int32_t read_index(int32_t index, int32_t count, const char* what);
-Dtype read_dtype(muon_dtype dtype, Dtype fallback = Dtype::kF32);
+Dtype read_dtype(muon_dtype dtype, Dtype fallback = Dtype::kF32, const char* what = "dtype");
 // Finite, and not negative.
 double read_amount(double value, const char* what);
 int64_t read_amount(int64_t value, const char* what);

@@ -25,7 +25,7 @@ void orthogonalize(Context& context, const muon_orthogonalize_desc& desc) {
       .shape = read_array(source.shape, source.ndim, MUON_MAX_DIMS, "the input's shape"),
       .iteration =
           read_iteration(desc.group == nullptr ? kDefaultGroup : read_struct(desc.group, "group")),
-      .precision = read_dtype(desc.precision, context.profile.default_precision)};
+      .precision = read_dtype(desc.precision, context.profile.default_precision, "precision")};
   if (batch.shape.size() < 2)
     refuse("the input's shape is ", batch.shape, ", but a matrix has two dimensions");
   const Tensor input = read_operand(source, batch.shape, false, *context.device);
