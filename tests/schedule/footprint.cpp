@@ -1,0 +1,189 @@
+#include "tests/schedule/footprint.hpp"
+
+#include <algorithm>
+
+namespace muon::test {
+namespace {
+
+// What one operation touches, worked out from its action alone.
+class Footprint {
+ public:
+  Footprint(const Plan& plan, const Operation& operation) : plan_(plan) {
+    std::visit(*this, operation.action);
+  }
+
+  void operator()(const Work& work) { std::visit(*this, work); }
+
+  void operator()(const Upload& upload) { writes.push_back(upload.target); }
+
+  void operator()(const Collect& collect) { touch(collect.data); }
+
+  void operator()(const Exchange& exchange) {
+    for (const Transfer& t : exchange.sends)
+      reads.push_back({Space::kWorkspace, t.offset, t.bytes});
+    for (const Transfer& t : exchange.receives)
+      writes.push_back({Space::kWorkspace, t.offset, t.bytes});
+  }
+
+  void operator()(const Scan& scan) {
+    reads.push_back(entries<Binding>(Space::kArguments, scan.begin, scan.end));
+    reads.push_back(entries<char>(Space::kTensors, scan.begin, scan.end));
+    writes.push_back(entries<Vote>(Space::kVotes, scan.begin, scan.end));
+    for (const Route& route : scan.routes)
+      reads.push_back(entry<char>(Space::kTensors, route.slot));
+    for (const ParamPlan& param : plan_.params) {
+      if (param.slot < scan.begin || param.slot >= scan.end) continue;
+      writes.push_back(entries<float>(Space::kLogits, param.first_logit,
+                                      param.first_logit + param.layout->heads.num_logits));
+    }
+  }
+
+  void operator()(const Decide& decide) {
+    reads.push_back(entries<Binding>(Space::kArguments, decide.begin, decide.end));
+    reads.push_back(entries<Vote>(Space::kVotes, decide.begin, decide.end));
+    touch(entries<int64_t>(Space::kCounts, decide.begin, decide.end));
+    writes.push_back(entries<Decision>(Space::kDecisions, decide.begin, decide.end));
+    writes.push_back(entries<Outcome>(Space::kOutcomes, decide.begin, decide.end));
+  }
+
+  void operator()(const Pack& pack) {
+    for (const Route& route : pack.routes) {
+      update_slot(route.slot, kNone);
+      if (route.buffered) walk(writes, route.extent, route.buffer, pack.wire);
+    }
+  }
+
+  void operator()(const Unpack& unpack) {
+    for (const Route& route : unpack.routes) {
+      update_slot(route.slot, route.logit);
+      walk(reads, route.extent, route.buffer, unpack.wire);
+    }
+  }
+
+  void operator()(const AdamW& adamw) {
+    for (const Route& route : adamw.routes) update_slot(route.slot, route.logit);
+  }
+
+  // A collective's table has a local and a full tensor for each of the bucket's parameters.
+  void operator()(const Copy& copy) {
+    const auto side = [&](std::vector<Range>& ranges, const CopyRoute& route, const Walk& along,
+                          int32_t tensor) {
+      if (tensor == kInWorkspace) return walk(ranges, route.extent, along, copy.wire);
+      reads.push_back(entry<TensorRef>(Space::kArguments, tensor));
+      ranges.push_back(entry<char>(Space::kTensors, tensor / 2));
+    };
+    if (copy.vetoable) reads.push_back(entry<Vote>(Space::kVotes, 0));
+    for (const CopyRoute& route : copy.routes) {
+      side(reads, route, route.source, route.source_tensor);
+      side(writes, route, route.target, route.target_tensor);
+    }
+  }
+
+  void operator()(const Orthogonalize& work) {
+    for (int64_t i = 0; i < work.count; ++i) {
+      touch({Space::kWorkspace, work.offset + i * work.stride,
+             work.rows * work.columns * size_of(work.wire)});
+    }
+    const Lane lane = lane_of(plan_.profile, work.precision, work.n(), work.m());
+    writes.push_back({Space::kWorkspace, work.scratch, work.lanes * lane.bytes()});
+    const Range norm{Space::kWorkspace, work.shared, sizeof(double)};
+    const Range gram{Space::kWorkspace, work.shared, work.n() * work.n() * size_of(Dtype::kF32)};
+    for (const Instruction& instruction : work.program) {
+      if (instruction.opcode == Opcode::kSumSquares) writes.push_back(norm);
+      if (instruction.opcode == Opcode::kLoadSummed) reads.push_back(norm);
+      if (instruction.opcode == Opcode::kExport) writes.push_back(gram);
+      if (instruction.opcode == Opcode::kImport) reads.push_back(gram);
+    }
+  }
+
+  std::vector<Range> reads;
+  std::vector<Range> writes;
+
+ private:
+  template <typename Element>
+  static Range entry(Space space, int64_t index) {
+    return entries<Element>(space, index, index + 1);
+  }
+
+  void touch(const Range& range) {
+    reads.push_back(range);
+    writes.push_back(range);
+  }
+
+  void update_slot(int32_t slot, int32_t logit) {
+    reads.push_back(entry<Binding>(Space::kArguments, slot));
+    reads.push_back(entry<Decision>(Space::kDecisions, slot));
+    if (logit != kNone) reads.push_back(entry<float>(Space::kLogits, logit));
+    touch(entry<char>(Space::kTensors, slot));
+  }
+
+  static void walk(std::vector<Range>& ranges, const int64_t* extent, const Walk& along,
+                   Dtype wire) {
+    const bool dense_rows = along.stride[3] == 1;
+    const int64_t run = dense_rows ? extent[3] : 1;
+    for (int64_t i = 0; i < extent[0] * extent[1] * extent[2] * extent[3]; i += run) {
+      int64_t offset = along.offset;
+      int64_t rest = i;
+      for (int dim = kRouteDims; dim-- > 0; rest /= extent[dim]) {
+        offset += rest % extent[dim] * along.stride[dim];
+      }
+      ranges.push_back({Space::kWorkspace, offset * size_of(wire), run * size_of(wire)});
+    }
+  }
+
+  const Plan& plan_;
+};
+
+bool covers(const std::vector<Range>& declared, const Range& real) {
+  for (int64_t at = real.offset; at < real.offset + real.bytes;) {
+    const auto holder = std::ranges::find_if(declared, [&](const Range& range) {
+      return range.space == real.space && range.offset <= at && at < range.offset + range.bytes;
+    });
+    if (holder == declared.end()) return false;
+    at = holder->offset + holder->bytes;
+  }
+  return true;
+}
+
+bool writes_twice(const std::vector<Range>& writes) {
+  std::vector<Range> own;
+  for (const Range& range : writes) {
+    if (range.space == Space::kWorkspace && range.bytes > 0) own.push_back(range);
+  }
+  std::ranges::sort(own, {}, &Range::offset);
+  return std::ranges::adjacent_find(own, [](const Range& first, const Range& second) {
+           return first.offset + first.bytes > second.offset;
+         }) != own.end();
+}
+
+const char* fault_of(const Plan& plan, const Schedule& schedule, const Operation& operation) {
+  const Footprint real(plan, operation);
+  std::vector<Range> readable = operation.reads;
+  readable.insert(readable.end(), operation.writes.begin(), operation.writes.end());
+  for (const Range& range : readable) {
+    if (range.space == Space::kWorkspace &&
+        !covers({{Space::kWorkspace, 0, schedule.workspace_bytes}}, range)) {
+      return "reaches outside the workspace";
+    }
+  }
+  for (const Range& range : real.reads) {
+    if (!covers(readable, range)) return "reads what it does not declare";
+  }
+  for (const Range& range : real.writes) {
+    if (!covers(operation.writes, range)) return "writes what it does not declare";
+  }
+  return writes_twice(real.writes) ? "writes one place twice" : nullptr;
+}
+
+}  // namespace
+
+std::string check_footprints(const Plan& plan, const Schedule& schedule) {
+  for (const Operation& operation : schedule.operations) {
+    if (const char* fault = fault_of(plan, schedule, operation)) {
+      return concat(operation.name, " ", fault, "\n");
+    }
+  }
+  return "";
+}
+
+}  // namespace muon::test

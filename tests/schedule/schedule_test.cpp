@@ -1,0 +1,159 @@
+// Schedules are free of races and deadlocks, need each of their waits, and overlap their buckets.
+#include <gtest/gtest.h>
+
+#include "src/schedule/step_schedule.hpp"
+#include "tests/schedule/footprint.hpp"
+#include "tests/schedule/matching.hpp"
+#include "tests/schedule/race_checker.hpp"
+#include "tests/schedule/shuffled_device.hpp"
+#include "tests/schedule/timeline.hpp"
+#include "tests/support/compare.hpp"
+#include "tests/support/generator.hpp"
+
+namespace muon::test {
+namespace {
+
+constexpr int32_t kLayers = 7;  // More than twice round the ring.
+
+// One bucket for each layer, in which each of the four ranks owns a matrix.
+Scenario layers_on_hsdp() {
+  Scenario scenario{.axes = {{"replicate", 2, 1e15}, {"shard", 2}},
+                    .optimizer_flags = MUON_OPTIMIZER_CALLER_WORKSPACE};
+  for (int i = 0; i < kLayers; ++i) {
+    const std::string name = std::to_string(i);
+    scenario.params.push_back({name, {4, 5 + i, 6}, {replicate(), shard(2)}, {.batch = {0}}});
+    scenario.buckets.push_back({.patterns = {name}});
+  }
+  return scenario;
+}
+
+std::vector<Schedule> schedules_of(const Plan& plan, bool early = false) {
+  std::vector<Schedule> schedules;
+  for (int32_t rank = 0; rank < plan.num_ranks(); ++rank) {
+    StepShape shape = default_step_shape(plan, rank);
+    shape.early = early;
+    schedules.push_back(make_step_schedule(plan, rank, shape));
+  }
+  return schedules;
+}
+
+TEST(RaceChecker, PassesRandomLayoutsOnBothDevices) {
+  EXPECT_EQ(check_schedules(layers_on_hsdp(), MUON_DEVICE_CPU), "");
+  for (uint64_t seed = 0; seed < 200; ++seed) {
+    const bool cuda = seed % 2 == 1;
+    const Scenario scenario =
+        random_scenario(seed, {.precision = cuda ? MUON_DTYPE_F16 : MUON_DTYPE_F32});
+    ASSERT_EQ(check_schedules(scenario, cuda ? MUON_DEVICE_CUDA : MUON_DEVICE_CPU), "");
+  }
+}
+
+TEST(RaceChecker, FailsWhenAnyOneWaitIsRemoved) {
+  int removed = 0;
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    const Scenario scenario = seed < 2 ? layers_on_hsdp() : random_scenario(seed);
+    const auto plan = plan_of(scenario, MUON_DEVICE_CUDA);
+    const bool early = seed % 2 == 1;
+    Schedule schedule = schedules_of(*plan, early).back();
+    for (Operation& operation : schedule.operations) {
+      if (operation.waits_for == kNone) continue;
+      const int32_t awaited = std::exchange(operation.waits_for, kNone);
+      const Timeline timeline =
+          early ? timeline_of(schedule, 1, plan->buckets) : timeline_of(schedule, 1);
+      EXPECT_NE(Clocks(timeline).find_race(), "") << operation.name << " in " << describe(scenario);
+      operation.waits_for = awaited;
+      ++removed;
+    }
+  }
+  EXPECT_GT(removed, 200);
+}
+
+TEST(RaceChecker, FailsWhenTheCallersStreamIsNotJoined) {
+  const auto plan = plan_of(layers_on_hsdp(), MUON_DEVICE_CUDA);
+  for (const Event::Kind kind : {Event::Kind::kRecord, Event::Kind::kWait}) {
+    Timeline timeline = timeline_of(schedules_of(*plan)[0], 2);
+    // Without its records nothing follows the caller; without its waits the caller follows nothing.
+    std::erase_if(timeline, [&](const Event& e) { return e.stream == kCaller && e.kind == kind; });
+    EXPECT_NE(Clocks(timeline).find_race(), "");
+  }
+}
+
+TEST(RaceChecker, FailsWhenAnyDeclaredWriteIsDropped) {
+  const auto plan = plan_of(layers_on_hsdp(), MUON_DEVICE_CPU);
+  Schedule schedule = schedules_of(*plan)[0];
+  for (Operation& operation : schedule.operations) {
+    if (operation.writes.back().bytes == 0) continue;
+    const std::vector<Range> declared = std::exchange(operation.writes, {});
+    EXPECT_NE(check_footprints(*plan, schedule), "") << operation.name;
+    operation.writes = declared;
+  }
+  schedule.workspace_bytes -= kAlignment;
+  EXPECT_NE(check_footprints(*plan, schedule).find("outside the workspace"), std::string::npos);
+}
+
+TEST(RaceChecker, FailsWhenOneRanksCommunicationDiffersInSizeOrOrder) {
+  const std::vector<Schedule> good = schedules_of(*plan_of(layers_on_hsdp(), MUON_DEVICE_CPU));
+  size_t previous = 0;
+  for (size_t i = 0; i < good[1].operations.size(); ++i) {
+    if (good[1].operations[i].stream != Stream::kTransfer) continue;
+    std::vector<Schedule> resized = good;
+    auto& action = resized[1].operations[i].action;
+    if (auto* exchange = std::get_if<Exchange>(&action)) exchange->sends.back().bytes += 4;
+    if (auto* collect = std::get_if<Collect>(&action)) collect->data.bytes += 8;
+    EXPECT_NE(check_communication(resized), "");
+
+    if (previous != 0) {
+      std::vector<Schedule> reordered = good;
+      std::swap(reordered[1].operations[i], reordered[1].operations[previous]);
+      EXPECT_NE(check_communication(reordered), "");
+    }
+    previous = i;
+  }
+}
+
+TEST(Overlap, TheNextBucketArrivesAndTheLastReturnsDuringNewtonSchulz) {
+  const auto plan = plan_of(layers_on_hsdp(), MUON_DEVICE_CPU);
+  for (const Schedule& schedule : schedules_of(*plan)) {
+    const Timeline timeline = timeline_of(schedule, 1);
+    const Clocks clocks(timeline);
+    const auto find = [&](const char* verb, int32_t bucket) {
+      const auto found = std::ranges::find_if(timeline, [&](const Event& event) {
+        return event.name.starts_with(verb) &&
+               schedule.operations[event.operation].bucket == bucket;
+      });
+      if (found == timeline.end()) throw std::runtime_error(concat("no ", verb, " of ", bucket));
+      return static_cast<size_t>(found - timeline.begin());
+    };
+    const auto concurrent = [&](size_t one, size_t other) {
+      return !clocks.precedes(one, other) && !clocks.precedes(other, one);
+    };
+    for (int32_t bucket = 0; bucket + 1 < kLayers; ++bucket) {
+      EXPECT_TRUE(clocks.precedes(find("gather", bucket), find("orthogonalize", bucket)));
+      EXPECT_TRUE(concurrent(find("orthogonalize", bucket), find("gather", bucket + 1)));
+      EXPECT_TRUE(concurrent(find("scatter", bucket), find("orthogonalize", bucket + 1)));
+    }
+  }
+}
+
+TEST(RandomOrders, GiveTheSameBitsWithTheScratchFullOfNan) {
+  for (uint64_t seed = 0; seed < 60; ++seed) {
+    Scenario scenario = seed < 10 ? layers_on_hsdp() : random_scenario(70000 + seed);
+    scenario.optimizer_flags = MUON_OPTIMIZER_CALLER_WORKSPACE;
+    scenario.steps = 3;
+    ShuffledBackend backend(seed);
+    const Results shuffled = run(scenario, backend);
+    const Results plain = run(scenario);
+    for (size_t i = 0; i < plain.params.size(); ++i) {
+      ASSERT_TRUE(all_finite(shuffled.params[i].weight) &&
+                  same_bits(shuffled.params[i].weight, plain.params[i].weight))
+          << describe(scenario);
+    }
+  }
+}
+
+TEST(RandomOrders, ThatIgnoreTheWaitsGoWrong) {
+  ShuffledBackend backend(1, true);
+  EXPECT_NE(verify(layers_on_hsdp(), backend), "");
+}
+
+}  // namespace
+}  // namespace muon::test
