@@ -135,7 +135,7 @@ TEST(BadDescription, OnOneRankIsReportedOnAll) {
                        {{"name"}, [](Rank& r) { r.params[1].name = nullptr; }},
                        {{"name"}, [](Rank& r) { r.params[1].name = "\xff\xfe"; }},
                        {{"layers.0.up", "name"}, [](Rank& r) { r.params[1].name = "layers.0.up"; }},
-                       {{"struct_size"}, [](Rank& r) { r.params[1].struct_size += 8; }},
+                       {{"struct_size"}, [](Rank& r) { r.params[1].struct_size -= 8; }},
                        {{"params"}, [](Rank& r) { r.desc.params = nullptr; }},
                        {{"params"}, [](Rank& r) { r.desc.num_params = -1; }},
                        {{"params"}, [](Rank& r) { r.desc.num_params = MUON_MAX_PARAMS + 1; }},

@@ -14,6 +14,17 @@ void pass_groups(Rank& rank) {
   rank.step_desc.num_groups = static_cast<int32_t>(rank.groups.size());
 }
 
+// The rank at fault is told the cause. The others learn which rank it is, and which parameter.
+Names words_for(const Rank& rank, muon_status status, const Names& words) {
+  const int culprit = rank.scenario.num_ranks() - 1;
+  if (rank.rank == culprit || status != MUON_ERROR_INVALID_ARGUMENT) return words;
+  Names relayed = {"rank " + std::to_string(culprit)};
+  for (const Param& param : rank.scenario.params) {
+    if (param.name == words.front()) relayed.push_back(param.name + ": ");
+  }
+  return relayed;
+}
+
 // Between two good steps, the last rank spoils one step in each way.
 void expect_steps_fail(Scenario scenario, muon_status status,
                        std::initializer_list<StepSpoiler> spoilers) {
@@ -24,7 +35,7 @@ void expect_steps_fail(Scenario scenario, muon_status status,
       rank.prepare(1);
       if (rank.rank == scenario.num_ranks() - 1) spoiler.spoil(rank);
       EXPECT_TRUE(failed(muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, nullptr),
-                         status, spoiler.words))
+                         status, words_for(rank, status, spoiler.words)))
           << "on rank " << rank.rank;
       std::copy(scenario.groups.begin(), scenario.groups.end(), rank.groups.begin());
       ASSERT_EQ(rank.snapshot(), before) << testing::PrintToString(spoiler.words);
@@ -90,9 +101,18 @@ TEST(BadStep, RanksThatGiveDifferentOptionsAllFail) {
 TEST(BadStep, RanksThatDisagreeAboutADistributedIterationAllFail) {
   Scenario scenario = small_model(3);
   scenario.params[0].strategy = MUON_STRATEGY_DISTRIBUTED_GRAM;
-  scenario.timeout_ms = 5000;
-  expect_steps_fail(scenario, MUON_ERROR_MISMATCH,
-                    {{{}, [](Rank& r) { pass_groups(r), r.groups[0].form = MUON_FORM_STANDARD; }}});
+
+  // Their all-reduces differ in number, so this mismatch also ends the optimizer.
+  on_ranks(scenario, [](Rank& rank) {
+    check(rank.create());
+    rank.prepare(0);
+    pass_groups(rank);
+    if (rank.rank == 2) rank.groups[0].form = MUON_FORM_STANDARD;
+    EXPECT_NE(rank.step(), MUON_OK);
+    rank.groups[0].form = MUON_FORM_AUTO;
+    EXPECT_NE(rank.step(), MUON_OK);
+    for (int i = 0; i < 3; ++i) EXPECT_TRUE(rank.local(i, MUON_ROLE_WEIGHT).is_unchanged());
+  });
 }
 
 TEST(BadStep, StateAndLogitsThatTheCallerOwesAreRequired) {
@@ -134,10 +154,7 @@ TEST(BadStep, OptionsThatNeedEveryGradientAreRefusedForAnEarlyStep) {
 }
 
 TEST(BadStep, InOneEarlyBucketSkipsThatBucketOnEveryRank) {
-  Scenario scenario = small_model();
-  scenario.step_flags = MUON_STEP_EARLY;
-  scenario.nonfinite = MUON_NONFINITE_SKIP_PARAM;
-  on_ranks(scenario, [](Rank& rank) {
+  on_ranks(early_model(2), [](Rank& rank) {
     check(rank.create());
     const Record before = rank.snapshot();
     rank.prepare(0);

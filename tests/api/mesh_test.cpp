@@ -72,7 +72,9 @@ TEST(Mesh, ABadDescriptionIsRefused) {
   EXPECT_TRUE(refused(create(two, [](auto& d) { d.device = 5; }), {"device"}));
   EXPECT_TRUE(refused(create(two, [](auto& d) { d.transport = 9; }), {"transport"}));
   EXPECT_TRUE(refused(create(two, [](auto& d) { d.timeout_ms = -1; }), {"timeout"}));
-  EXPECT_TRUE(refused(create(two, [](auto& d) { d.num_threads = -1; }), {"threads"}));
+  EXPECT_TRUE(
+      refused(create({}, [](auto& d) { d.transport = MUON_TRANSPORT_THREADS, d.num_threads = -1; }),
+              {"threads"}));
   EXPECT_TRUE(refused(create(two, [](auto& d) { d.transport = MUON_TRANSPORT_CALLBACK; })));
   EXPECT_TRUE(refused(create(two, [](auto& d) { d.transport = MUON_TRANSPORT_THREADS; }),
                       {"muon_mesh_create_threads"}));

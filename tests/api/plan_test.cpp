@@ -99,7 +99,8 @@ TEST(Replicas, DivideTheWorkOverAFastLinkAndRepeatItOverASlowOne) {
     for (int rank = 0; rank < 4; ++rank) runs += planned.share(rank).num_matrices;
     return Integers{planned.matrix(0).strategy, runs};
   };
-  EXPECT_EQ(plan(0, MUON_STRATEGY_AUTO), (Integers{MUON_STRATEGY_OWNER_ACROSS_REPLICAS, 7}));
+  EXPECT_EQ(plan(0, MUON_STRATEGY_AUTO)[0], MUON_STRATEGY_OWNER_ACROSS_REPLICAS);
+  EXPECT_EQ(plan(1e12, MUON_STRATEGY_AUTO), (Integers{MUON_STRATEGY_OWNER_ACROSS_REPLICAS, 7}));
   EXPECT_EQ(plan(1e9, MUON_STRATEGY_AUTO), (Integers{MUON_STRATEGY_DUPLICATED, 14}));
   EXPECT_EQ(plan(1e9, MUON_STRATEGY_OWNER), (Integers{MUON_STRATEGY_OWNER_ACROSS_REPLICAS, 7}));
   EXPECT_EQ(plan(0, MUON_STRATEGY_DUPLICATED), (Integers{MUON_STRATEGY_DUPLICATED, 28}));

@@ -18,13 +18,6 @@ bool is_done(muon_step* step, int64_t timeout_ms) {
   return done != 0;
 }
 
-Scenario early_model(int32_t ranks) {
-  Scenario scenario = small_model(ranks);
-  scenario.step_flags = MUON_STEP_EARLY;
-  scenario.nonfinite = MUON_NONFINITE_SKIP_PARAM;
-  return scenario;
-}
-
 Handle<muon_step> begin_early(Rank& rank) {
   check(rank.create());
   rank.prepare(0);
@@ -84,7 +77,7 @@ TEST(EarlyStep, RanksMayHandBucketsOverInDifferentOrders) {
   Scenario scenario = early_model(4);
   for (int i = 0; i < 6; ++i)
     scenario.params.push_back({std::to_string(i), {9 + i, 5}, {shard(i % 2)}});
-  for (const Param& param : scenario.params) scenario.buckets.push_back({.patterns = {param.name}});
+  for (int i = 0; i < 6; ++i) scenario.buckets.push_back({.patterns = {std::to_string(i)}});
   scenario.steps = 6;
   EXPECT_EQ(verify(scenario), "");
 }
@@ -92,13 +85,13 @@ TEST(EarlyStep, RanksMayHandBucketsOverInDifferentOrders) {
 TEST(EarlyStep, ReadsAGradientOnlyOnceItsBucketIsHandedOver) {
   Scenario scenario = early_model(2);
   scenario.steps = 1;
-  scenario.buckets = {{.patterns = {"*up"}}, {.patterns = {"*down"}}, {.patterns = {"bias"}}};
+
   std::vector<Record> snapshots(2);
   on_ranks(scenario, [&](Rank& rank) {
     const Handle<muon_step> step = begin_early(rank);
     for (int i = 0; i < 3; ++i) rank.local(i, MUON_ROLE_GRAD).scatter(Values(72, NAN));
     for (int i = 0; i < 3; ++i) {
-      EXPECT_FALSE(is_done(step.get(), 2));
+      EXPECT_FALSE(is_done(step.get(), 0));
       rank.local(i, MUON_ROLE_GRAD).scatter(scenario.grad(0, i));
       check(submit(rank, step.get(), i));
     }

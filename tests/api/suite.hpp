@@ -36,7 +36,7 @@ inline std::string verify(const Scenario& scenario) {
   return verify(scenario, threads);
 }
 
-// Two sharded matrices and a bias, each in a bucket of its own.
+// Two sharded matrices and a bias.
 inline Scenario small_model(int32_t ranks = 2) {
   return {.axes = {{"dp", ranks}},
           .params = {{"layers.0.up", {12, 4}, {shard(0)}},
@@ -46,14 +46,25 @@ inline Scenario small_model(int32_t ranks = 2) {
           .bucket_bytes = 1};
 }
 
+// The same for an early step, with each parameter in a bucket of its own.
+inline Scenario early_model(int32_t ranks) {
+  Scenario scenario = small_model(ranks);
+  for (const Param& param : scenario.params) scenario.buckets.push_back({.patterns = {param.name}});
+  scenario.step_flags = MUON_STEP_EARLY;
+  scenario.nonfinite = MUON_NONFINITE_SKIP_PARAM;
+  return scenario;
+}
+
 // One rank's view of a scenario's plan, made on a plan-only mesh.
 class Planned {
  public:
   explicit Planned(Scenario scenario, int32_t own_rank = 0, muon_device device = MUON_DEVICE_CPU)
       : scenario_(std::move(scenario)),
         mesh_(plan_only(scenario_, own_rank, device)),
-        rank(scenario_, backend_, mesh_.get()),
-        status(rank.create()) {}
+        rank(scenario_, backend_, mesh_.get()) {
+    rank.desc.flags = 0;  // There is no device to lend a workspace to.
+    status = rank.create();
+  }
 
   muon_matrix_info matrix(int index) {
     auto info = initial(muon_matrix_info_init);
@@ -91,7 +102,7 @@ class Planned {
 
  public:
   Rank rank;
-  muon_status status;
+  muon_status status = MUON_OK;
 };
 
 }  // namespace muon::test

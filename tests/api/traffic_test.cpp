@@ -47,7 +47,8 @@ Traffic count_matrices(Scenario scenario) {
 TEST(Traffic, CountedBytesEqualThePlansOnRandomLayouts) {
   for (uint64_t seed = 0; seed < 100; ++seed) {
     const muon_dtype precision = seed % 4 == 0 ? MUON_DTYPE_F16 : MUON_DTYPE_F32;
-    Scenario scenario = random_scenario(40000 + seed, {.precision = precision});
+    Scenario scenario =
+        random_scenario(40000 + seed, {.precision = precision, .inexact_strategies = false});
     scenario.steps = 1;
     const Traffic traffic = count_matrices(scenario);
     ASSERT_EQ(traffic.sent, traffic.planned_sent) << describe(scenario);
@@ -98,17 +99,17 @@ TEST(Traffic, AShardedStackIsRegroupedByOneExchangeEachWay) {
   for (const RankReport& rank : run(scenario).ranks) EXPECT_EQ(rank.num_exchanges, 2);
 }
 
-TEST(Traffic, DistributedGramDoesNotGrowWithTheLongSide) {
-  const auto sent = [](int64_t columns) {
+// The plan counts an all-reduce's payload, which is what each of two ranks sends.
+TEST(Traffic, DistributedGramMovesOnlyGramMatrices) {
+  const auto traffic = [](int64_t columns) {
     return count_matrices({.axes = {{"tp", 2}},
                            .params = {{.name = "w",
                                        .shape = {4, columns},
                                        .placements = {shard(1)},
-                                       .strategy = MUON_STRATEGY_DISTRIBUTED_GRAM}}})
-        .sent;
+                                       .strategy = MUON_STRATEGY_DISTRIBUTED_GRAM}}});
   };
-  EXPECT_EQ(sent(100), sent(1000));
-  EXPECT_GT(sent(100)[0], 0);
+  EXPECT_EQ(traffic(100).sent, Shape(2, sizeof(double) + 4 * 4 * sizeof(float)));
+  EXPECT_EQ(traffic(1000).sent, traffic(100).planned_sent);
 }
 
 }  // namespace

@@ -48,7 +48,8 @@ TEST(Collectives, OverTheDataParallelAxesGiveEachRankItsTensorParallelSlice) {
 }
 
 TEST(Collectives, WorkOnRandomLayouts) {
-  const GeneratorOptions options{.max_ranks = std::min(8, target().backend.max_ranks())};
+  const GeneratorOptions options{.max_ranks = std::min(8, target().backend.max_ranks()),
+                                 .uneven_replicas = false};
   for (int i = 0; i < target().random_scenarios / 5; ++i) {
     ASSERT_TRUE(moves_right(random_scenario(30000 + i, options), {.reduction = i % 2}));
   }

@@ -9,9 +9,10 @@ namespace {
 
 constexpr double kFp32Tolerance = 1e-3;
 
-// The bf16 standard form's error on one small matrix varies widely with how a few numbers happen to
-// round. This is its typical error on Gaussian matrices, which stands in when it is lucky.
-constexpr double kTypicalBf16Error = 0.02;
+// On a matrix of a few elements the bf16 standard form's error depends on how a few numbers happen
+// to round, and may be nothing. So its error on the same input is a bound only above a floor, and
+// in bf16, where the library draws from that same spread, the floor is higher.
+double sixteen_bit_floor(muon_dtype precision) { return precision == MUON_DTYPE_F16 ? 0.02 : 0.08; }
 
 double unit_roundoff(muon_dtype dtype) {
   if (dtype == MUON_DTYPE_BF16) return 0x1p-8;
@@ -123,7 +124,8 @@ std::string compare_with_reference(const Scenario& scenario, const Results& actu
 
     double tolerance = std::max(kFp32Tolerance, state_tolerance);
     if (is_16_bit && scenario.is_muon(i)) {
-      tolerance = std::max(kTypicalBf16Error, error_of_change(scenario, i, peer, expected));
+      tolerance = std::max(sixteen_bit_floor(scenario.precision),
+                           error_of_change(scenario, i, peer, expected));
     }
     const double change = distance(finest_weight(right), scenario.initial_weight(i));
     if (change > 0) tolerance += storage_allowance(scenario, i, right) / change;

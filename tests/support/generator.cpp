@@ -157,11 +157,15 @@ class Generator {
       rest.extent[dim] -= piece.extent[dim];
       pieces.push_back(rest);
     }
-    const int teams = random_.between(1, ranks);
+    int teams = options_.uneven_replicas ? random_.between(1, ranks) : divisor_of(ranks);
     const std::vector<int32_t> members = random_.permutation(ranks);
+
+    // Ranks that hold nothing are not replicas, so even teams need a piece each.
+    if (!options_.uneven_replicas && std::ssize(pieces) < teams) teams = ranks;
     Shape filled(teams, 0);
+    int dealt = 0;
     for (Box& piece : pieces) {
-      const int team = random_.between(0, teams - 1);
+      const int team = options_.uneven_replicas ? random_.between(0, teams - 1) : dealt++ % teams;
       piece.local_origin[0] = filled[team];
       filled[team] += piece.extent[0];
       for (int i = team; i < ranks; i += teams) {

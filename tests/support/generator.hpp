@@ -11,6 +11,7 @@ struct GeneratorOptions {
   int max_ranks = 8;
   muon_dtype precision = MUON_DTYPE_F32;
   bool inexact_strategies = true;  // Distributed Gram and blockwise.
+  bool uneven_replicas = true;     // Explicit boxes with more copies of some shards than of others.
   bool mixed_dtypes = true;        // 16-bit weights, gradients and state.
 };
 

@@ -216,16 +216,16 @@ LocalTensor& Rank::local(int param, muon_role role) {
   std::unique_ptr<LocalTensor>& slot = held_.at(param).tensors.at(role);
   if (slot) return *slot;
   const Param& described = scenario.params[param];
-  // A gradient's strides also differ from step to step.
-  Random random{described.stride_seed, static_cast<uint64_t>(rank), static_cast<uint64_t>(role),
-                static_cast<uint64_t>(step_index_)};
+  // The state tensors must share their strides. A gradient's also differ from step to step.
+  const bool is_state = role >= MUON_ROLE_MOMENTUM && role <= MUON_ROLE_MASTER;
+  Random random{described.stride_seed, static_cast<uint64_t>(rank),
+                static_cast<uint64_t>(is_state ? MUON_ROLE_MOMENTUM : role),
+                static_cast<uint64_t>(is_state ? 0 : step_index_)};
   slot = std::make_unique<LocalTensor>(backend, shard_of(described, scenario.axes, rank),
                                        dtype_of(described, role), described.padding,
                                        described.stride_seed == 0 ? 0 : random.next());
   if (role == MUON_ROLE_WEIGHT) slot->scatter(scenario.initial_weight(param));
-  if (role == MUON_ROLE_MOMENTUM || role == MUON_ROLE_VARIANCE || role == MUON_ROLE_MASTER) {
-    slot->scatter(Values(product(described.shape)));
-  }
+  if (is_state) slot->scatter(Values(product(described.shape)));
   return *slot;
 }
 
