@@ -1,6 +1,6 @@
 """What the suites share."""
 
-import importlib
+import importlib.util
 import os
 import signal
 import subprocess
@@ -21,12 +21,11 @@ def lacking(reason):
     pytest.skip(reason, allow_module_level=True)
 
 
-def require(module):
-    """Imports an optional package."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError:
+def require(module, load=True):
+    """Imports an optional package, or with `load=False` only looks for it."""
+    if importlib.util.find_spec(module.partition(".")[0]) is None:
         lacking(f"{module} is not installed")
+    return importlib.import_module(module) if load else None
 
 
 def child_environment(**extra):

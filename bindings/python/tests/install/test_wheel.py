@@ -1,0 +1,51 @@
+import os
+import sys
+import zipfile
+
+from support import ROOT, require, run
+
+PROGRAM = """
+import importlib.metadata, sys
+import numpy as np
+import meshmuon
+
+assert meshmuon.__file__.startswith(sys.prefix)
+assert importlib.metadata.version("meshmuon") == meshmuon.__version__
+assert [r for r in importlib.metadata.requires("meshmuon") if "extra" not in r] == ["numpy>=1.23"]
+x = np.random.default_rng(0).normal(size=(8, 24))
+x = meshmuon.orthogonalize(x, steps=8, coefficients="polar_express")
+assert np.allclose(x @ x.T, np.eye(8), atol=1e-3)
+libraries = {line.split()[-1] for line in open("/proc/self/maps") if "libmuon" in line}
+assert libraries and all(path.startswith(sys.prefix) for path in libraries), libraries
+if "mpi" in sys.argv:
+    meshmuon.Mesh.from_mpi().shutdown()
+print("it works")
+"""
+
+
+def test_a_wheel_built_from_the_sdist_works_in_a_fresh_environment(tmp_path):
+    require("scikit_build_core", load=False)
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+
+    def python(interpreter, *arguments, cwd=tmp_path):
+        return run(interpreter, *arguments, env=environment, cwd=cwd, timeout=850)
+
+    build_sdist = "import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])"
+    python(sys.executable, "-c", build_sdist, tmp_path, cwd=ROOT)
+    [sdist] = tmp_path.glob("*.tar.gz")
+    # Unoptimised and without CUDA, the build takes a fraction of the time.
+    settings = ["-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"]
+    settings.append("-Ccmake.define.MUON_WITH_CUDA=OFF")
+    python(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", *settings, sdist)
+    [wheel] = tmp_path.glob("*.whl")
+    files = zipfile.ZipFile(wheel).namelist()
+    assert {"meshmuon/libmuon.so.1", "meshmuon/py.typed", "meshmuon/torch/__init__.py"} <= set(
+        files
+    )
+    assert all(name.startswith("meshmuon") for name in files)
+
+    python(sys.executable, "-m", "venv", "--without-pip", "fresh")
+    fresh = tmp_path / "fresh/bin/python"
+    python(sys.executable, "-m", "pip", "--python", fresh, "install", "--no-compile", wheel)
+    with_mpi = os.environ.get("MUON_REQUIRE_ALL") == "ON" or "meshmuon/libmuon_mpi.so" in files
+    assert "it works" in python(fresh, "-c", PROGRAM, *["mpi"] * with_mpi)

@@ -1,0 +1,59 @@
+"""Runs rank_checks.py under torchrun. A launch costs seconds, so each makes many checks."""
+
+from pathlib import Path
+
+import pytest
+from support import require, torchrun
+
+require("torch", load=False)
+
+SCRIPT = Path(__file__).with_name("rank_checks.py")
+ON_FOUR = [
+    "fsdp",
+    "hsdp",
+    "fsdp_with_tp",
+    "tp_beside_plain_tensors",
+    "ddp",
+    "plain_tensors_are_private_unless_a_group_is_given",
+    "bucket_configs",
+    "several_meshes_and_gradient_layouts",
+    "pipeline_stages_hold_different_parameters",
+    "guards_agree_across_ranks",
+    "whole_state_and_copies",
+    "save",
+]
+
+
+@pytest.fixture(scope="module")
+def four_ranks(tmp_path_factory):
+    """The job's folder, and its failure if any."""
+    folder = tmp_path_factory.mktemp("ranks")
+    try:
+        torchrun(4, SCRIPT, folder, *ON_FOUR)
+    except AssertionError as failure:
+        return folder, str(failure)
+    return folder, ""
+
+
+@pytest.mark.parametrize("check", ON_FOUR)
+def test_four_gloo_ranks_give_the_bits_of_one_process(four_ranks, check):
+    folder, failure = four_ranks
+    assert len(list(folder.glob(f"{check}.*.passed"))) == 4, failure
+
+
+def test_the_job_exits_cleanly_with_its_optimizers_alive(four_ranks):
+    assert not four_ranks[1], four_ranks[1]
+
+
+def test_a_distributed_checkpoint_from_four_ranks_resumes_on_two(four_ranks):
+    folder, _ = four_ranks
+    torchrun(2, SCRIPT, folder, "resume")
+    assert len(list(folder.glob("resume.*.passed"))) == 2
+
+
+@pytest.mark.gpu
+def test_two_gpus_follow_one_through_nccl(tmp_path):
+    if require("torch").cuda.device_count() < 2:
+        pytest.skip("it takes two GPUs")
+    torchrun(2, SCRIPT, tmp_path, "fsdp", "ddp", "--cuda")
+    assert len(list(tmp_path.glob("*.passed"))) == 4

@@ -1,0 +1,88 @@
+import copy
+
+import pytest
+from support import reference, require
+
+torch = require("torch")
+
+import meshmuon  # noqa: E402
+from meshmuon.torch import Muon  # noqa: E402
+
+pytestmark = pytest.mark.gpu
+SHAPE = (96, 256)
+
+
+def on_gpu(seed=0, shape=SHAPE):
+    return torch.from_numpy(reference.random(*shape, seed=seed)).cuda()
+
+
+def error_after(weight, seeds, lr=0.02):
+    start = reference.random(*SHAPE)
+    grads = [reference.random(*SHAPE, seed=seed) for seed in seeds]
+    expected = reference.muon(start, grads, lr=lr, weight_decay=0.1)
+    return reference.error(weight.detach().cpu().numpy() - start, expected - start)
+
+
+def test_orthogonalize_keeps_a_tensor_on_its_gpu():
+    result = meshmuon.orthogonalize(on_gpu(), precision="float32")
+    assert result.is_cuda
+    assert reference.error(result.cpu(), reference.newton_schulz(reference.random(*SHAPE))) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "bound"),
+    [({"precision": torch.float32}, 1e-3), ({}, 1e-2), ({"cuda_graph": True}, 1e-2)],
+)
+def test_twenty_steps_on_a_side_stream_follow_the_reference(options, bound):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        weight = torch.nn.Parameter(on_gpu())
+        optimizer = Muon([weight], lr=0.02, **options)
+        for seed in range(1, 21):
+            weight.grad = on_gpu(seed)
+            optimizer.step()
+            optimizer.zero_grad()
+        assert error_after(weight, range(1, 21)) < bound
+
+
+def test_a_step_is_captured_in_the_callers_graph():
+    weight = torch.nn.Parameter(on_gpu())
+    weight.grad = on_gpu(1)
+    optimizer, graph = Muon([weight], lr=0.5), torch.cuda.CUDAGraph()
+    optimizer.stage()
+    with torch.cuda.graph(graph):
+        optimizer.step()
+    optimizer.param_groups[0]["lr"] = 0.02
+    optimizer.stage()
+    for seed in (1, 2):
+        weight.grad.copy_(on_gpu(seed))
+        graph.replay()
+    assert error_after(weight, (1, 2)) < 1e-2
+
+
+def test_a_skipped_step_is_not_counted_in_the_saved_state():
+    bias = torch.nn.Parameter(on_gpu(shape=(7,)))
+    optimizer = Muon([{"params": [bias], "algorithm": "adamw"}])
+    for value in (1.0, float("inf"), 1.0):
+        bias.grad = torch.full_like(bias, value)
+        optimizer.step()
+    assert optimizer.state_dict()["state"][0]["step"] == 2
+
+
+def test_a_model_can_move_to_the_gpu_in_part_between_steps():
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 48), torch.nn.Linear(48, 8))
+    twin = copy.deepcopy(model)
+    optimizers = [Muon.for_model(each, precision=torch.float32) for each in (model, twin)]
+    for _ in range(2):
+        for each, optimizer in zip((model, twin), optimizers, strict=True):
+            for param in each.parameters():
+                param.grad = param.detach().sin()
+            optimizer.step()
+        model[0].cuda()
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), check_device=False)
+
+
+def test_a_host_array_is_refused_on_a_cuda_mesh():
+    optimizer = meshmuon.Optimizer([meshmuon.Param("w", SHAPE)], mesh=meshmuon.Mesh(device="cuda"))
+    with pytest.raises(ValueError, match="w: the gradient is on the CPU"):
+        optimizer.step([on_gpu()], [on_gpu().cpu()])
