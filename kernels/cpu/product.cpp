@@ -12,8 +12,8 @@
 namespace muon::cpu {
 namespace {
 
-// A patch's side, in tiles, at which its factors and its target fit the second cache level.
-constexpr int64_t kMaxPatchSide = 12;
+// A patch's side, in tiles, at which a pass's left factor stays in the second cache level.
+constexpr int64_t kMaxPatchSide = 16;
 // Products of two tiles that are worth waking a thread for.
 constexpr int64_t kMinPatchWork = 512;
 constexpr int64_t kPatchesPerThread = 8;

@@ -48,7 +48,6 @@ struct Pass {
   float* target;
   int64_t depth;
   int64_t left_step;    // To the next tile of the inner dimension.
-  int64_t left_next;    // To the left tiles that will be needed after these.
   int64_t right_panel;  // To the next panel, as is `target_panel`.
   int64_t target_panel;
   float alpha;
@@ -79,11 +78,8 @@ struct Simd {
     constexpr int64_t kInnerStride = kSymmetric ? kSide : 1;
     Vector sums[kRows][kVectors] = {};
     const float* left = pass.left + first_row * kRowStride;
-    const float* upcoming = pass.left + pass.left_next + first_row * kSide;
     const float* right = pass.right;
     for (int64_t tile = 0; tile < pass.depth; ++tile) {
-      MUON_UNROLL
-      for (int row = 0; row < kRows; ++row) __builtin_prefetch(upcoming + row * kSide, 0, 2);
 #pragma GCC unroll 4
       for (int64_t inner = 0; inner < kSide; ++inner) {
         Vector factors[kVectors];
@@ -101,7 +97,6 @@ struct Simd {
         }
       }
       left += pass.left_step;
-      upcoming += pass.left_step;
       right += kTileSize;
     }
 
@@ -167,7 +162,6 @@ struct Simd {
     pass.target_panel = product.target.panel_stride();
     pass.alpha = product.alpha;
     pass.beta = begin == 0 ? product.beta : 1;
-    const int64_t left_next = kSymmetric ? left.panel_stride() : kTileSize;
     for (int64_t column = patch.first_column; column < patch.end_column; column += Unit::kPanels) {
       pass.right = product.right.tile(begin, column);
       const int64_t first_row = kSymmetric ? std::max(patch.first_row, column) : patch.first_row;
@@ -175,7 +169,6 @@ struct Simd {
         const int64_t limit = kSymmetric ? std::min(patch.end_column, row + 1) : patch.end_column;
         const int64_t panels = std::min<int64_t>(Unit::kPanels, limit - column);
         pass.left = kSymmetric ? left.tile(begin, row) : left.tile(row, begin);
-        pass.left_next = row + 1 < patch.end_row ? left_next : 0;
         pass.addend = addend.data != nullptr ? addend.tile(row, column) : nullptr;
         pass.target = product.target.tile(row, column);
         multiply_tiles<kSymmetric, Unit::kPanels>(pass, panels);
