@@ -175,7 +175,9 @@ class CudaQueue final : public Queue {
         spread();
         body();
       });
-      guard([&] { gather(); });
+      guard([&] {
+        if (is_capturing(transfer_.get())) gather();
+      });
       cudaGraph_t nodes = nullptr;
       check(cudaStreamEndCapture(compute_.get(), &nodes), "cudaStreamEndCapture");
       const Owned<cudaGraph_t, cudaGraphDestroy> owned(nodes, {gpu_});

@@ -1,0 +1,34 @@
+# The doubles, and the real plugins' objects linked against them, in a folder of their own.
+#
+# The doubles of cuBLASLt and NCCL have the real libraries' names. A test program that links them is
+# thus a host that has loaded its own copies, which the plugins must prefer to the toolkit's.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${MUON_DOUBLES_DIR}")
+set(CMAKE_CXX_VISIBILITY_PRESET default)
+
+add_library(double_cudart SHARED cudart.cpp kernels.cpp machine.cpp streams.cpp)
+add_library(double_cublaslt SHARED cublaslt.cpp)
+add_library(double_nccl SHARED nccl.cpp)
+target_link_libraries(double_cudart PUBLIC muon_cuda_headers)
+target_link_libraries(double_cublaslt PUBLIC double_cudart)
+target_link_libraries(double_nccl PUBLIC double_cudart)
+target_include_directories(double_nccl SYSTEM PUBLIC "${MUON_NCCL_INCLUDE_DIR}")
+set_target_properties(double_cublaslt PROPERTIES OUTPUT_NAME cublasLt
+                      SOVERSION ${CUDAToolkit_VERSION_MAJOR})
+set_target_properties(double_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2)
+# The suites spend their time in these files.
+set_source_files_properties(cublaslt.cpp kernels.cpp machine.cpp PROPERTIES COMPILE_OPTIONS
+                            "-O2;-fno-semantic-interposition")
+
+add_library(doubles INTERFACE)
+target_link_libraries(doubles INTERFACE double_cublaslt double_nccl)
+target_link_options(doubles INTERFACE LINKER:--no-as-needed)
+
+foreach(name cuda nccl)
+  add_library(muon_${name}_on_doubles MODULE $<TARGET_OBJECTS:muon_base>)
+  set_target_properties(muon_${name}_on_doubles PROPERTIES OUTPUT_NAME muon_${name})
+  target_link_libraries(muon_${name}_on_doubles PRIVATE
+                        muon_${name}_host muon_cuda_support double_cudart)
+  target_link_options(muon_${name}_on_doubles PRIVATE LINKER:--no-undefined
+                      "LINKER:--version-script=${PROJECT_SOURCE_DIR}/src/runtime/plugin.map")
+  add_dependencies(doubles muon_${name}_on_doubles)
+endforeach()

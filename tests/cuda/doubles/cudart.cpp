@@ -1,0 +1,215 @@
+// A double of the CUDA runtime's devices, memory and launches.
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "tests/cuda/doubles/cudart.hpp"
+#include "tests/cuda/doubles/host_kernel.hpp"
+
+using doubles::Call;
+using doubles::Machine;
+
+namespace {
+
+constexpr size_t kAlignment = 256;
+constexpr size_t kMemoryBytes = size_t{4} << 30;
+
+int get_context(void** context) {
+  *context = reinterpret_cast<void*>(static_cast<intptr_t>(Machine::context() + 1));
+  return 0;
+}
+
+int set_context(void* context) {
+  Machine::context() = static_cast<int>(reinterpret_cast<intptr_t>(context)) - 1;
+  return 0;
+}
+
+cudaError_t find_in_driver(std::string_view name, void** address) {
+  *address = nullptr;
+  if (name == "cuCtxGetCurrent") *address = reinterpret_cast<void*>(get_context);
+  if (name == "cuCtxSetCurrent") *address = reinterpret_cast<void*>(set_context);
+  return cudaSuccess;
+}
+
+cudaError_t allocate(void** address, size_t bytes, bool pinned) {
+  Call call;
+  if (!call.allowed_in_capture("an allocation")) return cudaErrorStreamCaptureUnsupported;
+  if (call->fails() || bytes > kMemoryBytes) return cudaErrorMemoryAllocation;
+  if (posix_memalign(address, kAlignment, bytes) != 0) return cudaErrorMemoryAllocation;
+  // NaN in every type. The large blocks are left alone, so that their pages stay untouched.
+  if (bytes < size_t{16} << 20) std::memset(*address, 0xFF, bytes);
+  const int gpu = Machine::current_gpu();
+  call->allocations[static_cast<std::byte*>(*address)] = {.bytes = bytes, .gpu = pinned ? -1 : gpu};
+  call->created();
+  return cudaSuccess;
+}
+
+// The runtime may wait for the device here, but nothing is to rely on that: what is still queued
+// for this memory will stray.
+cudaError_t release(void* address, bool pinned) {
+  Call call;
+  if (address == nullptr) return cudaSuccess;
+  if (!call.allowed_in_capture("freeing memory")) return cudaErrorStreamCaptureUnsupported;
+  const auto found = call->allocations.find(static_cast<std::byte*>(address));
+  if (found == call->allocations.end() || (found->second.gpu < 0) != pinned) {
+    return call.refuse("freeing what was not allocated so");
+  }
+  ++call->counters.waits;
+  call->allocations.erase(found);
+  call->forget_cached_allocation();
+  call->released();
+  std::free(address);
+  return cudaSuccess;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-non-const-parameter): the signatures are the runtime's.
+
+const char* cudaGetErrorName(cudaError_t error) {
+  switch (error) {
+    case cudaErrorMemoryAllocation:
+      return "cudaErrorMemoryAllocation";
+    case cudaErrorIllegalAddress:
+      return "cudaErrorIllegalAddress";
+    case cudaErrorUnknown:
+      return "cudaErrorUnknown";
+    default:
+      return "another cudaError";
+  }
+}
+
+const char* cudaGetErrorString(cudaError_t /*error*/) { return "reported by the double"; }
+
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = Call()->driver_version;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  Call call;
+  if (call->driver_version / 1000 < CUDART_VERSION / 1000) return cudaErrorInsufficientDriver;
+  *count = call->num_gpus;
+  return *count == 0 ? cudaErrorNoDevice : cudaSuccess;
+}
+
+#if CUDART_VERSION >= 12050
+cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** address, unsigned /*version*/,
+                                             unsigned long long /*flags*/,
+                                             cudaDriverEntryPointQueryResult* /*status*/) {
+  return find_in_driver(name, address);
+}
+#else
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** address, unsigned long long /*flags*/,
+                                    cudaDriverEntryPointQueryResult* /*status*/) {
+  return find_in_driver(name, address);
+}
+#endif
+
+cudaError_t cudaGetDevice(int* gpu) {
+  *gpu = std::max(Machine::context(), 0);
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int gpu) {
+  Call call;
+  if (gpu < 0 || gpu >= call->num_gpus) return cudaErrorInvalidDevice;
+  Machine::context() = gpu;
+  Machine::current_gpu();
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
+  *properties = {.name = "a test double"};
+  properties->major = 9;
+  properties->multiProcessorCount = 132;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  Call call;
+  if (!call.allowed_in_capture("cudaDeviceSynchronize")) return cudaErrorStreamCaptureUnsupported;
+  return call.wait(call->unfinished(Machine::current_gpu()));
+}
+
+cudaError_t cudaMalloc(void** address, size_t bytes) { return allocate(address, bytes, false); }
+
+cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned /*flags*/) {
+  return allocate(address, bytes, true);
+}
+
+cudaError_t cudaFree(void* address) { return release(address, false); }
+
+cudaError_t cudaFreeHost(void* address) { return release(address, true); }
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  Call call;
+  const doubles::Allocation* allocation = call->find(pointer).first;
+  *attributes = {.type = cudaMemoryTypeUnregistered, .device = -2};
+  if (allocation != nullptr) {
+    attributes->type = allocation->gpu < 0 ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
+    attributes->device = std::max(allocation->gpu, 0);
+  }
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t stream) {
+  return Call().enqueue(stream, "cudaMemsetAsync", [=] {
+    // Large blocks are fresh ones being zeroed, which need no history.
+    Machine::get().access(target, std::min<size_t>(bytes, 1 << 20), true);
+    std::memset(target, value, bytes);
+    return true;
+  });
+}
+
+cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+  Call call;
+  const doubles::Allocation* from = call->find(source).first;
+  const doubles::Allocation* to = call->find(target).first;
+  const bool from_device = from != nullptr && from->gpu >= 0;
+  const bool to_device = to != nullptr && to->gpu >= 0;
+  if ((kind == cudaMemcpyHostToDevice && (from_device || !to_device)) ||
+      (kind == cudaMemcpyDeviceToHost && (!from_device || to_device))) {
+    return call.refuse("a copy whose kind does not fit its pointers");
+  }
+  const cudaError_t result = call.enqueue(
+      stream, "cudaMemcpyAsync", [=, reads = from != nullptr, writes = to != nullptr] {
+        if (reads) Machine::get().access(source, bytes, false);
+        if (writes) Machine::get().access(target, bytes, true);
+        std::memmove(target, source, bytes);
+        return true;
+      });
+  if (result != cudaSuccess || (from != nullptr && to != nullptr)) return result;
+  // With pageable memory the copy blocks the host.
+  stream = call->resolve(stream);
+  if (stream->capture) return call.refuse("a copy with pageable memory in a capture");
+  return call.wait(stream->tail);
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*function*/) {
+  *attributes = {};
+  return Call()->fails() ? cudaErrorUnknown : cudaSuccess;
+}
+
+cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  Call call;
+  if (grid.x == 0 || grid.x > INT32_MAX || grid.y == 0 || grid.y > 65535 || shared_bytes != 0) {
+    return call.refuse("an invalid launch configuration");
+  }
+  const auto& kernel = *static_cast<const doubles::HostKernel*>(function);
+  ++call->counters.launches;
+  return call.enqueue(stream, kernel.name, kernel.bind(arguments, grid, block));
+}
+
+// It runs under the machine's lock, so one that calls CUDA deadlocks, as it may on a GPU.
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
+  const auto run = [=] {
+    function(argument);
+    return true;
+  };
+  return Call().enqueue(stream, "a host function", run, true);
+}
+
+// NOLINTEND(readability-non-const-parameter)

@@ -1,0 +1,59 @@
+// What a test can ask of the doubles of the CUDA runtime, cuBLASLt and NCCL.
+//
+// The doubles compute on the host. Streams are deferred: nothing runs until somebody waits, and then
+// in a seeded random order that respects only the waits that were queued. Every access to device
+// memory is checked for bounds, alignment and races. A broken rule is kept as a violation.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "cuda_runtime_api.h"
+
+namespace doubles {
+
+inline constexpr int kNumGpus = 8;
+
+struct Counters {
+  int64_t allocations = 0;  // Of memory, streams, events, graphs, descriptors and communicators.
+  int64_t live = 0;         // Those not yet released.
+  int64_t waits = 0;        // Calls that block the host.
+  int64_t launches = 0;
+  int64_t products = 0;
+  int64_t product_flops = 0;
+  int64_t graph_launches = 0;
+  int64_t vector_bytes = 0;  // What kernels moved in 16-byte accesses.
+  int64_t scalar_bytes = 0;  // And in those of 2 or 4 bytes.
+  int64_t polls = 0;         // Of NCCL's asynchronous error.
+};
+
+Counters counters();
+
+// The violations since the last such call.
+std::vector<std::string> take_violations();
+
+// A bit for each GPU that was made current since the last such call.
+uint32_t take_contexts();
+
+// The nth call from now on that can fail, fails; 0 turns that off. Returns whether the one asked for
+// before has happened.
+bool fail_call(int64_t nth);
+
+// The nth cudaStreamWaitEvent from now on is dropped. Returns as fail_call() does.
+bool drop_wait(int64_t nth);
+
+// What the runtime says of the machine. A driver version of 0 is no driver.
+void set_machine(int driver_version, int num_gpus);
+
+// While set, every query and wait reports an illegal address.
+void set_fault(bool faulty);
+
+// Makes each NCCL communicator that now exists report an asynchronous error.
+void break_network();
+
+// How many queued operations have not run.
+int64_t pending();
+
+}  // namespace doubles

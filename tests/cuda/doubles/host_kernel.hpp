@@ -1,0 +1,16 @@
+// What the double of cudaLaunchKernel takes as a function.
+#pragma once
+
+#include <functional>
+
+#include "cuda_runtime_api.h"
+
+namespace doubles {
+
+struct HostKernel {
+  const char* name;
+  // Copies the arguments, as the driver does, and returns what runs the grid.
+  std::function<bool()> (*bind)(void** arguments, dim3 grid, dim3 block);
+};
+
+}  // namespace doubles

@@ -1,0 +1,320 @@
+// The NCCL channel on the doubles, with a thread and a GPU for each rank.
+#include <nccl.h>
+
+#include <barrier>
+#include <optional>
+#include <thread>
+
+#include "tests/cuda/doubles/doubles.hpp"
+#include "tests/cuda/rig.hpp"
+
+namespace muon::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Floats = std::vector<float>;
+
+constexpr auto kShort = 400ms;
+
+struct Member {
+  [[nodiscard]] std::shared_ptr<std::byte> upload(const Floats& values) const {
+    auto block = device->allocate(4 * std::ssize(values));
+    device->copy(block.get(), values.data(), 4 * std::ssize(values), nullptr);
+    return block;
+  }
+
+  [[nodiscard]] Floats download(const std::shared_ptr<std::byte>& block, int64_t count) const {
+    Floats values(count);
+    device->copy(values.data(), block.get(), 4 * count, stream);
+    return values;
+  }
+
+  void join(std::chrono::milliseconds timeout) {
+    muon_mesh_desc desc{};
+    desc.nccl_id = id;
+    channel = plugin("nccl").open_channel(desc, {rank, size, timeout}, device);
+  }
+
+  void meet() const { barrier.arrive_and_wait(); }
+
+  int32_t rank;
+  int32_t size;
+  const ncclUniqueId* id;
+  std::barrier<>& barrier;
+  cudaStream_t stream;
+  std::shared_ptr<Device> device;
+  std::shared_ptr<Channel> channel;
+};
+
+bool eventually(const std::function<bool()>& condition) {
+  for (int turn = 0; turn < 3000 && !condition(); ++turn) std::this_thread::sleep_for(10ms);
+  return condition();
+}
+
+void on_ranks(int32_t size, const std::function<void(Member&)>& body) {
+  const int64_t live = doubles::counters().live;
+  ncclUniqueId id;
+  plugin("nccl").unique_id(&id);
+  std::barrier barrier(size);
+  std::vector<std::jthread> threads;
+  threads.reserve(size);
+  for (int32_t rank = 0; rank < size; ++rank) {
+    threads.emplace_back([&, rank] {
+      check_cuda(cudaSetDevice(rank));
+      const CallerStream stream;
+      Member member{rank, size, &id, barrier, stream.get(), open_gpu(rank)};
+      try {
+        body(member);
+      } catch (const std::exception& error) {
+        ADD_FAILURE() << "rank " << rank << ": " << error.what();
+      }
+      barrier.arrive_and_drop();
+    });
+  }
+  threads.clear();
+  EXPECT_TRUE(eventually([&] { return doubles::counters().live == live; })) << "something leaked";
+}
+
+float sum_over(Channel& channel, float value) {
+  channel.host_collective({.data = reinterpret_cast<std::byte*>(&value), .count = 1});
+  return value;
+}
+
+TEST(Nccl, AnExchangeMatchesSeveralMessagesInOrderAndAllocatesNothing) {
+  on_ranks(3, [](Member& self) {
+    self.join(kPatience);
+    const auto mine = static_cast<float>(10 * self.rank);
+    const auto block = self.upload({mine, mine + 1, mine + 2, 0, 0, 0});
+    const int32_t next = (self.rank + 1) % 3;
+    const int32_t previous = (self.rank + 2) % 3;
+    const Message sends[] = {{next, block.get(), 4}, {next, block.get() + 4, 8}};
+    const Message receives[] = {{previous, block.get() + 20, 4}, {previous, block.get() + 12, 8}};
+    self.meet();
+    const doubles::Counters before = doubles::counters();
+    for (int step = 0; step < 20; ++step) self.channel->exchange(sends, receives, self.stream);
+    EXPECT_EQ(doubles::counters().allocations, before.allocations);
+    EXPECT_EQ(doubles::counters().waits, before.waits);
+    self.meet();
+    const auto theirs = static_cast<float>(10 * previous);
+    EXPECT_EQ(self.download(block, 6), Floats({mine, mine + 1, mine + 2, theirs + 1, theirs + 2, theirs}));
+  });
+}
+
+TEST(Nccl, EachCollectiveWorksInPlaceOnTheDeviceAndOnTheHost) {
+  on_ranks(3, [](Member& self) {
+    self.join(kPatience);
+    const auto rank = static_cast<float>(self.rank);
+    for (const bool on_host : {false, true}) {
+      const auto result_of = [&](Collective collective) {
+        Floats values{1 + rank, 10 + rank, 100 - rank};
+        const auto block = self.upload(values);
+        collective.data = on_host ? reinterpret_cast<std::byte*>(values.data()) : block.get();
+        if (on_host) self.channel->host_collective(collective);
+        if (!on_host) self.channel->collective(collective, self.stream);
+        return on_host ? values : self.download(block, 3);
+      };
+      using enum CollectiveKind;
+      const Floats sums{6, 33, 297};
+      EXPECT_EQ(result_of({.kind = kAllReduce, .count = 3}), sums);
+      EXPECT_EQ(result_of({.count = 3, .reduction = Reduction::kMax}), Floats({3, 12, 100}));
+      EXPECT_EQ(result_of({.kind = kAllGather, .count = 1}), Floats({1, 11, 98}));
+      EXPECT_EQ(result_of({.kind = kReduceScatter, .count = 1})[self.rank], sums[self.rank]);
+      EXPECT_EQ(result_of({.kind = kBroadcast, .count = 3, .root = 1}), Floats({2, 11, 99}));
+      EXPECT_EQ(result_of({.kind = kReduce, .count = 3, .root = 2}) == sums, self.rank == 2);
+    }
+  });
+}
+
+TEST(Nccl, SubgroupsAreMadeByTheirMembersAloneAndOutliveTheirParent) {
+  on_ranks(8, [](Member& self) {
+    self.join(kPatience);
+    if (self.rank == 3) return;
+    const std::vector<int32_t> members{7, 0, 5, 1, 2, 6, 4};
+    auto group = self.channel->subgroup(members);
+    self.channel.reset();
+    EXPECT_EQ(members[group->rank()], self.rank);
+    EXPECT_EQ(sum_over(*group, self.rank), 25);
+    if (self.rank != 5 && self.rank != 4) return;
+    EXPECT_EQ(sum_over(*group->subgroup(std::vector{6, 2}), self.rank), 9);
+  });
+}
+
+TEST(Nccl, TheWatchdogEndsATransferThatNobodyWaitsForAndNamesThePeer) {
+  for (const bool replayed : {false, true}) {
+    on_ranks(4, [&](Member& self) {
+      self.meet();
+      self.join(kShort);
+      std::shared_ptr<Channel> group;
+      if (self.rank != 1) group = self.channel->subgroup(std::vector{0, 3, 2});
+      if (self.rank == 0) {
+        const auto block = self.upload({0});
+        const Message message{1, block.get(), 4};
+        const auto receive = [&] { group->exchange({}, {&message, 1}, self.stream); };
+        std::optional<CallerGraph> graph;
+        if (replayed) graph.emplace(self.stream, receive, cudaStreamCaptureModeThreadLocal);
+        if (replayed) graph->replay();
+        if (!replayed) receive();
+        check_cuda(cudaStreamSynchronize(self.stream));
+        EXPECT_TRUE(fails(MUON_ERROR_TIMEOUT, "rank 3 is gone", [&] { group->check(); }));
+        EXPECT_TRUE(fails(MUON_ERROR_TIMEOUT, "rank 3", [&] { sum_over(*self.channel, 1); }));
+      }
+      self.meet();
+    });
+  }
+}
+
+TEST(Nccl, TheDeadlineRunsOnlyWhileTheDeviceIsAtTheTransfer) {
+  on_ranks(2, [](Member& self) {
+    self.meet();
+    self.join(kShort);
+    const auto block = self.upload({1});
+    self.meet();
+    // The doubles run this, and so reach the transfer, only once somebody waits.
+    check_cuda(cudaMemsetAsync(block.get(), 0, 4, self.stream));
+    self.channel->collective({.data = block.get(), .count = 1}, self.stream);
+    self.meet();
+    const int64_t polls = doubles::counters().polls;
+    std::this_thread::sleep_for(2 * kShort);
+    EXPECT_EQ(doubles::counters().polls, polls) << "an idle watchdog must sleep";
+    self.meet();
+    EXPECT_EQ(self.download(block, 1)[0], 0);
+    self.channel->check();
+  });
+}
+
+TEST(Nccl, ALatePeerIsWaitedForAndAMissingOneIsNot) {
+  on_ranks(2, [](Member& self) {
+    if (self.rank == 1) std::this_thread::sleep_for(50ms);
+    self.join(kPatience);
+    if (self.rank == 1) std::this_thread::sleep_for(50ms);
+    EXPECT_EQ(sum_over(*self.channel, 1), 2);
+  });
+  on_ranks(2, [](Member& self) {
+    if (self.rank == 1) return;
+    EXPECT_TRUE(fails(MUON_ERROR_TIMEOUT, "joining", [&] { self.join(50ms); }));
+  });
+}
+
+TEST(Nccl, AnAsynchronousErrorEndsTheTransferLongBeforeTheTimeout) {
+  on_ranks(2, [](Member& self) {
+    self.join(10 * kPatience);
+    self.meet();
+    if (self.rank == 1) return;
+    const auto block = self.upload({1});
+    self.channel->collective({.data = block.get(), .count = 1}, self.stream);
+    doubles::break_network();
+    check_cuda(cudaStreamSynchronize(self.stream));
+    EXPECT_TRUE(fails(MUON_ERROR_TRANSPORT, "remote error", [&] { self.channel->check(); }));
+  });
+}
+
+TEST(Nccl, AbortFreesABlockedCallInASubgroupAndLeavesItsBufferAlone) {
+  on_ranks(2, [](Member& self) {
+    self.join(10 * kPatience);
+    const auto group = self.channel->subgroup(std::vector{0, 1});
+    if (self.rank == 0) {
+      const std::jthread aborter([&] {
+        std::this_thread::sleep_for(30ms);
+        self.channel->abort();
+      });
+      Floats value{7};
+      const Collective broadcast{CollectiveKind::kBroadcast, Dtype::kF32,
+                                 reinterpret_cast<std::byte*>(value.data()), 1, 1};
+      EXPECT_TRUE(fails(MUON_ERROR_ABORTED, "aborted", [&] { group->host_collective(broadcast); }));
+      EXPECT_EQ(value[0], 7);
+      EXPECT_TRUE(fails(MUON_ERROR_ABORTED, "aborted", [&] { self.channel->subgroup(std::vector{0}); }));
+    }
+    self.meet();
+  });
+}
+
+TEST(Nccl, DestroyingAChannelEndsItsTransfersAndWaitsForNoGraph) {
+  on_ranks(2, [](Member& self) {
+    self.join(10 * kPatience);
+    if (self.rank == 1) return;
+    const auto block = self.upload({1});
+    const CallerGraph graph(self.stream, [&] {
+      self.channel->collective({.data = block.get(), .count = 1}, self.stream);
+    });
+    graph.replay();
+    self.channel.reset();
+    // Its host functions must still be safe to call.
+    graph.replay();
+    EXPECT_EQ(self.download(block, 1)[0], 1);
+  });
+}
+
+TEST(Nccl, AfterShutdownCallsAreRefused) {
+  on_ranks(3, [](Member& self) {
+    self.join(kPatience);
+    self.channel->shutdown();
+    EXPECT_TRUE(fails(MUON_ERROR_INVALID_STATE, "shut down", [&] { sum_over(*self.channel, 1); }));
+  });
+}
+
+ncclComm_t host_communicator(const Member& self, bool blocking) {
+  ncclComm_t comm = nullptr;
+  ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+  config.blocking = blocking ? 1 : 0;
+  ncclCommInitRankConfig(&comm, self.size, *self.id, self.size - 1 - self.rank, &config);
+  self.meet();
+  return comm;
+}
+
+TEST(Nccl, ABorrowedCommunicatorGivesTheRankAndIsNotNeededAfterwards) {
+  for (const bool blocking : {false, true}) {
+    on_ranks(3, [&](Member& self) {
+      muon_mesh_desc desc{};
+      desc.nccl_comm = host_communicator(self, blocking);
+      EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "set device_index", [&] {
+        plugin("nccl").open_channel(desc, {.timeout = kPatience}, open_gpu(7));
+      }));
+      self.channel = plugin("nccl").open_channel(desc, {.timeout = kPatience}, self.device);
+      ncclCommAbort(static_cast<ncclComm_t>(desc.nccl_comm));
+      EXPECT_EQ(self.channel->rank(), 2 - self.rank);
+      EXPECT_EQ(sum_over(*self.channel, 1), 3);
+    });
+  }
+}
+
+TEST(Nccl, ABorrowedCommunicatorWhosePeerNeverComesTimesOut) {
+  on_ranks(2, [](Member& self) {
+    muon_mesh_desc desc{};
+    desc.nccl_comm = host_communicator(self, true);
+    if (self.rank == 0) {
+      EXPECT_TRUE(fails(MUON_ERROR_TIMEOUT, "nccl_comm", [&] {
+        plugin("nccl").open_channel(desc, {.timeout = kShort}, self.device);
+      }));
+    }
+    self.meet();
+    ncclCommAbort(static_cast<ncclComm_t>(desc.nccl_comm));
+  });
+}
+
+TEST(Nccl, ADescriptionNeedsOneOfIdAndCommunicatorAndAGpu) {
+  const auto& open = plugin("nccl").open_channel;
+  EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "nccl_id", [&] { open({}, {}, open_gpu()); }));
+  EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "MUON_DEVICE_CUDA", [&] { open({}, {}, nullptr); }));
+}
+
+TEST(Nccl, WhicheverCallFailsTheErrorIsReportedAndNothingLeaks) {
+  int64_t nth = 1;
+  for (bool failed = true; failed; ++nth) {
+    on_ranks(1, [&](Member& self) {
+      doubles::fail_call(nth);
+      bool reported = false;
+      try {
+        self.join(kPatience);
+        EXPECT_EQ(sum_over(*self.channel->subgroup(std::vector{0}), 4), 4);
+      } catch (const Error&) {
+        reported = true;
+      }
+      failed = doubles::fail_call(0);
+      EXPECT_EQ(reported, failed) << nth;
+    });
+  }
+  EXPECT_GT(nth, 15);
+}
+
+}  // namespace
+}  // namespace muon::test

@@ -1,0 +1,135 @@
+// What only the doubles can show of whole steps through the C ABI.
+#include <barrier>
+#include <thread>
+
+#include "tests/conformance/suite.hpp"
+#include "tests/cuda/backend.hpp"
+#include "tests/cuda/doubles/doubles.hpp"
+#include "tests/cuda/rig.hpp"
+#include "tests/support/generator.hpp"
+
+namespace muon::test {
+namespace {
+
+Scenario pipelined(int ranks) {
+  return {.axes = {{"dp", ranks}},
+          .params = copies_of({"w", {12, 40}, {shard(0)}}, 9),
+          .precision = MUON_DTYPE_F16,
+          .bucket_bytes = 1024};
+}
+
+muon_status queue_step(Rank& rank) {
+  return muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, nullptr);
+}
+
+TEST(Steps, InASteadyStateTheHostRunsAheadAndNeitherAllocatesNorWaits) {
+  for (const int32_t flags : {0, int32_t{MUON_STEP_GRAPH}}) {
+    Scenario scenario = pipelined(2);
+    scenario.step_flags = flags;
+    NcclBackend backend;
+    std::barrier meeting(2);
+    for_each_rank(scenario, backend, [&](Rank& rank) {
+      check(rank.create());
+      rank.prepare(0);
+      check(rank.step());
+      meeting.arrive_and_wait();
+      const doubles::Counters before = doubles::counters();
+      meeting.arrive_and_wait();
+      for (int step = 0; step < 8; ++step) EXPECT_EQ(queue_step(rank), MUON_OK);
+      meeting.arrive_and_wait();
+      const doubles::Counters after = doubles::counters();
+      EXPECT_GT(doubles::pending(), 0);
+      meeting.arrive_and_wait();
+      EXPECT_EQ(after.allocations, before.allocations);
+      EXPECT_EQ(after.waits, before.waits);
+      EXPECT_EQ(after.graph_launches - before.graph_launches, flags == 0 ? 0 : 16);
+      check(rank.step());
+    });
+  }
+}
+
+// The harness waits for each step, which hides a race between steps from the doubles.
+TEST(Steps, QueuedBackToBackOnRandomLayoutsTheyDoNotRace) {
+  NcclBackend backend;
+  for (uint64_t seed = 0; seed < 12; ++seed) {
+    Scenario scenario = random_scenario(500 + seed, {.max_ranks = 4, .precision = MUON_DTYPE_F16});
+    scenario.step_flags = seed % 2 == 0 ? 0 : MUON_STEP_GRAPH;
+    for_each_rank(scenario, backend, [](Rank& rank) {
+      check(rank.create());
+      rank.prepare(0);
+      for (int step = 0; step < 3; ++step) check(queue_step(rank));
+      check(rank.step());
+    });
+  }
+}
+
+TEST(Steps, MatricesOfOneShapeShareTheirLaunches) {
+  const auto launches_for = [](int count) {
+    int64_t launches = 0;
+    GpuBackend backend;
+    const Scenario scenario{.params = copies_of({"w", {16, 48}}, count), .precision = MUON_DTYPE_F16};
+    for_each_rank(scenario, backend, [&](Rank& rank) {
+      check(rank.create());
+      rank.prepare(0);
+      const doubles::Counters before = doubles::counters();
+      check(rank.step());
+      const doubles::Counters after = doubles::counters();
+      launches = after.launches + after.products - before.launches - before.products;
+    });
+    return launches;
+  };
+  EXPECT_EQ(launches_for(40), launches_for(1));
+}
+
+TEST(Steps, ADeadPeerIsATimeoutEvenForAHostThatOnlyWaitsForItsStream) {
+  Scenario scenario = pipelined(2);
+  scenario.timeout_ms = 1500;
+  NcclBackend backend;
+  for_each_rank(scenario, backend, [](Rank& rank) {
+    check(rank.create());
+    rank.prepare(0);
+    check(rank.step());
+    if (rank.rank == 1) return;
+    EXPECT_EQ(queue_step(rank), MUON_OK);
+    check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(rank.backend.stream())));
+    EXPECT_EQ(queue_step(rank), MUON_ERROR_TIMEOUT);
+    EXPECT_NE(std::string(muon_last_error()).find("rank 1"), std::string::npos) << muon_last_error();
+  });
+}
+
+TEST(Steps, WhicheverCallFailsTheErrorIsReportedAndNothingLeaks) {
+  const Scenario scenario{.params = {{"w", {6, 6}}}};
+  GpuBackend backend;
+  const int64_t live = doubles::counters().live;
+  int64_t nth = 1;
+  for (bool failed = true; failed; ++nth) {
+    for_each_rank(scenario, backend, [&](Rank& rank) {
+      check(rank.create());
+      rank.prepare(0);
+      doubles::fail_call(nth);
+      const muon_status status = muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, &rank.stats);
+      failed = doubles::fail_call(0);
+      EXPECT_EQ(status == MUON_ERROR_DEVICE || status == MUON_ERROR_OUT_OF_MEMORY, failed)
+          << nth << ": " << muon_status_name(status);
+    });
+    ASSERT_EQ(doubles::counters().live, live) << nth;
+  }
+  EXPECT_GT(nth, 50);
+}
+
+// The back end that `./dev gpu-check` starts as two processes.
+TEST(Steps, ThePairBackEndPassesItsIdAndResultsThroughFiles) {
+  std::string folder = (std::filesystem::temp_directory_path() / "muon-pair-XXXXXX").string();
+  ASSERT_NE(mkdtemp(folder.data()), nullptr);
+  const auto run_rank = [&](int rank) {
+    PairBackend backend(rank, folder);
+    for (const int ranks : {2, 1, 2}) EXPECT_EQ(verify(pipelined(ranks), backend), "");
+  };
+  std::thread other(run_rank, 1);
+  run_rank(0);
+  other.join();
+  std::filesystem::remove_all(folder);
+}
+
+}  // namespace
+}  // namespace muon::test
