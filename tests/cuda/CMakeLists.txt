@@ -39,6 +39,14 @@ target_link_libraries(cuda_device_test PRIVATE ${device_suite} cuda_rule_tests $
 target_link_libraries(cuda_steps_test PRIVATE ${steps_suite} cuda_step_tests ${on_doubles})
 target_link_libraries(cuda_device_gpu_test PRIVATE ${device_suite} ${on_gpu})
 target_link_libraries(cuda_steps_gpu_test PRIVATE ${steps_suite} ${on_gpu})
+if(NOT MUON_SANITIZE)
+  # A second copy of the kernels, which takes the place of the doubles' because it is in the program.
+  set(sanitizer -fsanitize=address,undefined -fno-sanitize-recover=undefined)
+  target_sources(cuda_device_test PRIVATE doubles/kernels.cpp)
+  target_compile_options(cuda_device_test PRIVATE -O1 -fvisibility=default ${sanitizer})
+  target_link_options(cuda_device_test PRIVATE ${sanitizer})
+  target_compile_definitions(cuda_rule_tests PUBLIC MUON_SANITIZED_KERNELS)
+endif()
 add_dependencies(cuda_device_gpu_test muon_cuda_plugin)
 add_dependencies(cuda_steps_gpu_test muon_cuda_plugin muon_nccl_plugin)
 

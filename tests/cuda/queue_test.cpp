@@ -255,6 +255,14 @@ TEST_F(Queues, DenseRoutesMoveInSixteenByteAccessesAndPanelsSaveWork) {
   EXPECT_EQ(after.product_flops - before.product_flops, 2 * kSide * kElements * 7 / 4);
 }
 
+#ifdef MUON_SANITIZED_KERNELS
+TEST(Devices, ThisProgramRunsEveryKernelUnderAddressSanitizer) {
+  Pipeline().run(1, nullptr);
+  EXPECT_GT(doubles::counters().launches, 0);
+  EXPECT_EQ(doubles::counters().sanitized_launches, doubles::counters().launches);
+}
+#endif
+
 TEST(Devices, WhatIsMissingOrWrongIsNamed) {
   const auto opening = [] { open_gpu(); };
   doubles::set_machine(0, 0);

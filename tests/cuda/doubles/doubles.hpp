@@ -21,6 +21,7 @@ struct Counters {
   int64_t live = 0;         // Those not yet released.
   int64_t waits = 0;        // Calls that block the host.
   int64_t launches = 0;
+  int64_t sanitized_launches = 0;  // Of kernels that were compiled with AddressSanitizer.
   int64_t products = 0;
   int64_t product_flops = 0;
   int64_t graph_launches = 0;

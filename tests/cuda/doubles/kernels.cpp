@@ -38,6 +38,9 @@ std::function<bool()> bind(void** arguments, dim3 grid, dim3 block) {
   if (block.x != kThreads || block.y != 1 || block.z != 1 || grid.z != 1) {
     Machine::get().violate("a kernel was launched in a shape that it was not written for");
   }
+#ifdef MUON_SANITIZED_KERNELS
+  ++Machine::get().counters.sanitized_launches;
+#endif
   return [kernel = *static_cast<const AnyKernel*>(arguments[0]), grid] {
     for (uint32_t lane = 0; lane < grid.y; ++lane) {
       for (uint32_t index = 0; index < grid.x; ++index) {
