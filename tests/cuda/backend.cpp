@@ -85,7 +85,8 @@ int NcclBackend::max_ranks() const { return std::min(8, count_gpus()); }
 
 void NcclBackend::run(muon_mesh_desc desc, int num_ranks, const RankBody& body) {
   const NcclId id = new_id();
-  run_on_threads(num_ranks, [&](int rank) { return join(desc, id, rank, rank); }, with_stream(body));
+  run_on_threads(
+      num_ranks, [&](int rank) { return join(desc, id, rank, rank); }, with_stream(body));
 }
 
 void PairBackend::run(muon_mesh_desc desc, int num_ranks, const RankBody& body) {
@@ -126,7 +127,8 @@ Values PairBackend::swap(const Values& mine) {
   const std::filesystem::path path = path_of("values", 1 - rank_);
   const auto deadline = std::chrono::steady_clock::now() + kPatience;
   while (!std::filesystem::exists(path)) {
-    if (std::chrono::steady_clock::now() > deadline) throw std::runtime_error("the other rank is gone");
+    if (std::chrono::steady_clock::now() > deadline)
+      throw std::runtime_error("the other rank is gone");
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
   }
   Values theirs(std::filesystem::file_size(path) / sizeof(double));

@@ -1,5 +1,5 @@
-// Back ends on which the conformance suite reaches the CUDA device. They use only the CUDA runtime's
-// and the library's public calls, so they work on a GPU as on the doubles.
+// Back ends on which the conformance suite reaches the CUDA device. They use only the CUDA
+// runtime's and the library's public calls, so they work on a GPU as on the doubles.
 #pragma once
 
 #include <filesystem>
@@ -27,8 +27,8 @@ class NcclBackend : public GpuBackend {
   void run(muon_mesh_desc desc, int num_ranks, const RankBody& body) override;
 };
 
-// One of two processes over NCCL, which may share a GPU. Both run the same tests, and pass what they
-// must share through files in `folder`.
+// One of two processes over NCCL, which may share a GPU. Both run the same tests, and pass what
+// they must share through files in `folder`.
 class PairBackend : public GpuBackend {
  public:
   PairBackend(int rank, std::filesystem::path folder) : rank_(rank), folder_(std::move(folder)) {}

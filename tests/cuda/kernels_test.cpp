@@ -40,7 +40,8 @@ Image run_on(Device& device, Image image, const std::vector<Work>& works) {
   std::vector<std::pair<std::shared_ptr<std::byte>, Bytes*>> blocks;
   const auto place = [&](Bytes& bytes) {
     blocks.emplace_back(device.allocate(std::max<int64_t>(std::ssize(bytes), 1)), &bytes);
-    if (!bytes.empty()) device.copy(blocks.back().first.get(), bytes.data(), std::ssize(bytes), nullptr);
+    if (!bytes.empty())
+      device.copy(blocks.back().first.get(), bytes.data(), std::ssize(bytes), nullptr);
     return blocks.back().first.get();
   };
   std::vector<void*> tensors;
@@ -133,8 +134,13 @@ class Kernels : public testing::Test {
       binding.grad.dtype = any_dtype();
       binding.momentum.dtype = binding.variance.dtype = any_dtype();
       binding.update.dtype = any_dtype();
-      binding.rule = {.lr = 0.02, .weight_decay = 0.1, .momentum = 0.9, .beta2 = 0.99, .eps = 1e-8,
-                      .qk_threshold = 0.5, .max_grad_norm = 3,
+      binding.rule = {.lr = 0.02,
+                      .weight_decay = 0.1,
+                      .momentum = 0.9,
+                      .beta2 = 0.99,
+                      .eps = 1e-8,
+                      .qk_threshold = 0.5,
+                      .max_grad_norm = 3,
                       .algorithm = static_cast<uint8_t>(algorithm),
                       .momentum_form = static_cast<uint8_t>(below(3)),
                       .nesterov = static_cast<uint8_t>(below(2)),
@@ -284,17 +290,19 @@ TEST_F(Kernels, OneCopyCoversThousandsOfRoutesUnlessItIsVetoed) {
 }
 
 std::vector<Instruction> every_product(uint8_t precondition) {
-  return {{.opcode = Opcode::kLoad, .target = 0},
-          {.opcode = Opcode::kGram, .target = 0, .a = 0},
-          {.opcode = Opcode::kProduct, .target = 1, .a = 0, .b = 0, .alpha = 16},
-          {.opcode = Opcode::kUnitTrace, .target = 1, .alpha = 2},
-          {.opcode = Opcode::kRescale, .target = 0, .a = 0, .b = 1, .mode = precondition},
-          {.opcode = Opcode::kShift, .target = 2, .a = 1, .alpha = -0.5F, .beta = 0.25F},
-          {.opcode = Opcode::kProduct, .target = 4, .a = 2, .b = 0, .c = 1, .alpha = 3, .beta = 0.5F},
-          {.opcode = Opcode::kApply, .target = 1, .a = 4, .b = 0, .c = 0, .alpha = 20, .beta = 0.5F},
-          {.opcode = Opcode::kApply, .target = 0, .a = 2, .b = 1},
-          {.opcode = precondition == MUON_PRECONDITION_AOL ? Opcode::kStoreAdaptive : Opcode::kStore,
-           .a = 0, .alpha = 2}};
+  return {
+      {.opcode = Opcode::kLoad, .target = 0},
+      {.opcode = Opcode::kGram, .target = 0, .a = 0},
+      {.opcode = Opcode::kProduct, .target = 1, .a = 0, .b = 0, .alpha = 16},
+      {.opcode = Opcode::kUnitTrace, .target = 1, .alpha = 2},
+      {.opcode = Opcode::kRescale, .target = 0, .a = 0, .b = 1, .mode = precondition},
+      {.opcode = Opcode::kShift, .target = 2, .a = 1, .alpha = -0.5F, .beta = 0.25F},
+      {.opcode = Opcode::kProduct, .target = 4, .a = 2, .b = 0, .c = 1, .alpha = 3, .beta = 0.5F},
+      {.opcode = Opcode::kApply, .target = 1, .a = 4, .b = 0, .c = 0, .alpha = 20, .beta = 0.5F},
+      {.opcode = Opcode::kApply, .target = 0, .a = 2, .b = 1},
+      {.opcode = precondition == MUON_PRECONDITION_AOL ? Opcode::kStoreAdaptive : Opcode::kStore,
+       .a = 0,
+       .alpha = 2}};
 }
 
 constexpr std::pair<Dtype, double> kTolerances[] = {
@@ -309,8 +317,11 @@ TEST_F(Kernels, ProgramsFollowTheCpuInEveryShapeAndPrecision) {
       const uint8_t preconditions[] = {MUON_PRECONDITION_AOL, MUON_PRECONDITION_SCHATTEN,
                                        MUON_PRECONDITION_SPECTRAL};
       EXPECT_LT(distance({.wire = precision == Dtype::kF32 ? precision : Dtype::kBf16,
-                          .precision = precision, .rows = rows, .columns = columns,
-                          .transposed = rows > columns, .count = rows > 100 ? 1 : 5,
+                          .precision = precision,
+                          .rows = rows,
+                          .columns = columns,
+                          .transposed = rows > columns,
+                          .count = rows > 100 ? 1 : 5,
                           .lanes = rows > 100 ? 1 : 3,
                           .program = every_product(preconditions[mode++ % 3])}),
                 tolerance)
@@ -323,8 +334,12 @@ TEST_F(Kernels, PanelsAndTheMirrorGiveTheWholeProduct) {
   for (const char* panels : {"2", "3", "8"}) {
     setenv("MUON_CUDA_PANELS", panels, 1);
     for (const auto& [precision, tolerance] : kTolerances) {
-      EXPECT_LT(distance({.precision = precision, .rows = 140, .columns = 135, .transposed = true,
-                          .count = 2, .lanes = 2,
+      EXPECT_LT(distance({.precision = precision,
+                          .rows = 140,
+                          .columns = 135,
+                          .transposed = true,
+                          .count = 2,
+                          .lanes = 2,
                           .program = every_product(MUON_PRECONDITION_SCHATTEN)}),
                 tolerance)
           << panels << " panels in " << name_of(precision);
@@ -335,7 +350,10 @@ TEST_F(Kernels, PanelsAndTheMirrorGiveTheWholeProduct) {
 
 TEST_F(Kernels, TheDistributedFormsInstructionsFollowTheCpu) {
   for (const bool transposed : {false, true}) {
-    EXPECT_LT(distance({.rows = 21, .columns = 5, .transposed = transposed, .count = 1,
+    EXPECT_LT(distance({.rows = 21,
+                        .columns = 5,
+                        .transposed = transposed,
+                        .count = 1,
                         .program = {{.opcode = Opcode::kSumSquares},
                                     {.opcode = Opcode::kLoadSummed, .target = 1, .alpha = 2},
                                     {.opcode = Opcode::kGram, .target = 3, .a = 1},
@@ -350,8 +368,12 @@ TEST_F(Kernels, TheDistributedFormsInstructionsFollowTheCpu) {
 
 TEST_F(Kernels, ANormOverMoreTilesThanPartialSumsCountsThemAll) {
   // 505 tiles of 16,384 elements.
-  const Orthogonalize work{.wire = Dtype::kBf16, .rows = 505, .columns = 16384, .count = 1,
-                           .scratch = 505 * 16384 * 2 + kAlignment, .shared = 505 * 16384 * 2,
+  const Orthogonalize work{.wire = Dtype::kBf16,
+                           .rows = 505,
+                           .columns = 16384,
+                           .count = 1,
+                           .scratch = 505 * 16384 * 2 + kAlignment,
+                           .shared = 505 * 16384 * 2,
                            .program = {{.opcode = Opcode::kSumSquares}}};
   Image image;
   const Lane lane = lane_of(kCudaProfile, work.precision, work.n(), work.m());
@@ -384,7 +406,8 @@ TEST_F(Kernels, UploadsOfAnySizeAndAlignmentArriveWhole) {
 
 TEST_F(Kernels, AHostPointerIsRefused) {
   const float on_host = 0;
-  EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "host memory", [&] { gpu_->check_pointer(&on_host); }));
+  EXPECT_TRUE(
+      fails(MUON_ERROR_INVALID_ARGUMENT, "host memory", [&] { gpu_->check_pointer(&on_host); }));
   EXPECT_NO_THROW(gpu_->check_pointer(gpu_->allocate(64).get() + 8));
 }
 

@@ -96,7 +96,8 @@ TEST(Nccl, AnExchangeMatchesSeveralMessagesInOrderAndAllocatesNothing) {
     EXPECT_EQ(doubles::counters().waits, before.waits);
     self.meet();
     const auto theirs = static_cast<float>(10 * previous);
-    EXPECT_EQ(self.download(block, 6), Floats({mine, mine + 1, mine + 2, theirs + 1, theirs + 2, theirs}));
+    EXPECT_EQ(self.download(block, 6),
+              Floats({mine, mine + 1, mine + 2, theirs + 1, theirs + 2, theirs}));
   });
 }
 
@@ -222,7 +223,8 @@ TEST(Nccl, AbortFreesABlockedCallInASubgroupAndLeavesItsBufferAlone) {
                                  reinterpret_cast<std::byte*>(value.data()), 1, 1};
       EXPECT_TRUE(fails(MUON_ERROR_ABORTED, "aborted", [&] { group->host_collective(broadcast); }));
       EXPECT_EQ(value[0], 7);
-      EXPECT_TRUE(fails(MUON_ERROR_ABORTED, "aborted", [&] { self.channel->subgroup(std::vector{0}); }));
+      EXPECT_TRUE(
+          fails(MUON_ERROR_ABORTED, "aborted", [&] { self.channel->subgroup(std::vector{0}); }));
     }
     self.meet();
   });
@@ -294,7 +296,8 @@ TEST(Nccl, ABorrowedCommunicatorWhosePeerNeverComesTimesOut) {
 TEST(Nccl, ADescriptionNeedsOneOfIdAndCommunicatorAndAGpu) {
   const auto& open = plugin("nccl").open_channel;
   EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "nccl_id", [&] { open({}, {}, open_gpu()); }));
-  EXPECT_TRUE(fails(MUON_ERROR_INVALID_ARGUMENT, "MUON_DEVICE_CUDA", [&] { open({}, {}, nullptr); }));
+  EXPECT_TRUE(
+      fails(MUON_ERROR_INVALID_ARGUMENT, "MUON_DEVICE_CUDA", [&] { open({}, {}, nullptr); }));
 }
 
 TEST(Nccl, WhicheverCallFailsTheErrorIsReportedAndNothingLeaks) {

@@ -13,7 +13,9 @@ class ViolationListener : public testing::EmptyTestEventListener {
 
 class Registration : public testing::Environment {
   // After the printer, so that the printer sees the failure as part of the test.
-  void SetUp() override { testing::UnitTest::GetInstance()->listeners().Append(new ViolationListener); }
+  void SetUp() override {
+    testing::UnitTest::GetInstance()->listeners().Append(new ViolationListener);
+  }
 };
 
 [[maybe_unused]] const testing::Environment* const kRegistration =

@@ -17,7 +17,8 @@ constexpr int64_t kElements = kSide * kSide;
 constexpr int64_t kBytes = kElements * 4;
 
 Copy copy_of(int64_t from, int64_t to) {
-  return {.routes = {{{1, 1, 1, kElements}, {from * kElements, {0, 0, 0, 1}},
+  return {.routes = {{{1, 1, 1, kElements},
+                      {from * kElements, {0, 0, 0, 1}},
                       {to * kElements, {0, 0, 0, 1}}}}};
 }
 
@@ -25,13 +26,18 @@ Copy copy_of(int64_t from, int64_t to) {
 // 1; the compute stream cubes that; the transfer stream copies it to 2, which the caller reads.
 struct Pipeline {
   explicit Pipeline(int gpu = 0) : device(open_gpu(gpu)) {
-    const Orthogonalize cube{.rows = kSide, .columns = kSide, .count = 1, .offset = kBytes,
-                             .stride = kBytes, .scratch = 4 * kBytes,
+    const Orthogonalize cube{.rows = kSide,
+                             .columns = kSide,
+                             .count = 1,
+                             .offset = kBytes,
+                             .stride = kBytes,
+                             .scratch = 4 * kBytes,
                              .program = {{.opcode = Opcode::kLoadPlain, .target = 0},
                                          {.opcode = Opcode::kGram, .target = 0, .a = 0},
                                          {.opcode = Opcode::kApply, .target = 1, .a = 0, .b = 0},
                                          {.opcode = Opcode::kStore, .a = 1}}};
-    block = device->allocate(cube.scratch + lane_of(kCudaProfile, Dtype::kF32, kSide, kSide).bytes());
+    block =
+        device->allocate(cube.scratch + lane_of(kCudaProfile, Dtype::kF32, kSide, kSide).bytes());
     Memory memory;
     memory.bases[0] = block.get();
     queue = device->open_queue({.failure = failure});
@@ -218,7 +224,8 @@ TEST_F(Queues, AFaultOnTheDeviceEndsTheRunAndNamesItself) {
   doubles::set_fault(true);
   EXPECT_TRUE(completion->wait_for(kPatience));
   doubles::set_fault(false);
-  EXPECT_TRUE(fails(MUON_ERROR_DEVICE, "cudaErrorIllegalAddress", [&] { pipeline.failure->rethrow(); }));
+  EXPECT_TRUE(
+      fails(MUON_ERROR_DEVICE, "cudaErrorIllegalAddress", [&] { pipeline.failure->rethrow(); }));
 }
 
 TEST_F(Queues, TheCallersGpuStaysCurrentAndIsTheDefault) {

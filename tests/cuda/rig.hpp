@@ -61,7 +61,9 @@ class CallerStream {
 // What `body` queues on `stream`, by default captured in global mode, as PyTorch does.
 class CallerGraph {
  public:
-  CallerGraph(cudaStream_t stream, const std::function<void()>& body, cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal) : stream_(stream) {
+  CallerGraph(cudaStream_t stream, const std::function<void()>& body,
+              cudaStreamCaptureMode mode = cudaStreamCaptureModeGlobal)
+      : stream_(stream) {
     check_cuda(cudaStreamBeginCapture(stream, mode));
     body();
     cudaGraph_t graph = nullptr;

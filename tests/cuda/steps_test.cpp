@@ -67,7 +67,8 @@ TEST(Steps, MatricesOfOneShapeShareTheirLaunches) {
   const auto launches_for = [](int count) {
     int64_t launches = 0;
     GpuBackend backend;
-    const Scenario scenario{.params = copies_of({"w", {16, 48}}, count), .precision = MUON_DTYPE_F16};
+    const Scenario scenario{.params = copies_of({"w", {16, 48}}, count),
+                            .precision = MUON_DTYPE_F16};
     for_each_rank(scenario, backend, [&](Rank& rank) {
       check(rank.create());
       rank.prepare(0);
@@ -93,7 +94,8 @@ TEST(Steps, ADeadPeerIsATimeoutEvenForAHostThatOnlyWaitsForItsStream) {
     EXPECT_EQ(queue_step(rank), MUON_OK);
     check_cuda(cudaStreamSynchronize(static_cast<cudaStream_t>(rank.backend.stream())));
     EXPECT_EQ(queue_step(rank), MUON_ERROR_TIMEOUT);
-    EXPECT_NE(std::string(muon_last_error()).find("rank 1"), std::string::npos) << muon_last_error();
+    EXPECT_NE(std::string(muon_last_error()).find("rank 1"), std::string::npos)
+        << muon_last_error();
   });
 }
 
@@ -107,7 +109,8 @@ TEST(Steps, WhicheverCallFailsTheErrorIsReportedAndNothingLeaks) {
       check(rank.create());
       rank.prepare(0);
       doubles::fail_call(nth);
-      const muon_status status = muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, &rank.stats);
+      const muon_status status =
+          muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, &rank.stats);
       failed = doubles::fail_call(0);
       EXPECT_EQ(status == MUON_ERROR_DEVICE || status == MUON_ERROR_OUT_OF_MEMORY, failed)
           << nth << ": " << muon_status_name(status);

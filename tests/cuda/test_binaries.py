@@ -38,7 +38,9 @@ def test_each_architecture_has_machine_code_and_one_has_ptx():
 
 
 def test_no_kernel_spills_or_uses_local_memory():
-    usage = re.findall(r"Function (\S+):\s+REG:\d+ STACK:(\d+) \S+ LOCAL:(\d+)", cuobjdump("-res-usage"))
+    usage = re.findall(
+        r"Function (\S+):\s+REG:\d+ STACK:(\d+) \S+ LOCAL:(\d+)", cuobjdump("-res-usage")
+    )
     assert len(usage) >= 14 * len(ARCHITECTURES)
     assert [name for name, stack, local in usage if (stack, local) != ("0", "0")] == []
 

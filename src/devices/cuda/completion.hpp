@@ -1,4 +1,5 @@
-// The ends of a queue's runs. What they need is pooled, so that a steady-state step allocates nothing.
+// The ends of a queue's runs. What they need is pooled, so that a steady-state step allocates
+// nothing.
 #pragma once
 
 #include <memory>

@@ -169,7 +169,7 @@ class Batch {
   [[nodiscard]] Product product_of(const Instruction& instruction, const Matrices& target,
                                    const Matrices& left, const Matrices& right,
                                    int64_t depth) const {
-    return {target, left,   right, nullptr, padded_n_, depth, lanes_, instruction.alpha,
+    return {target,          left, right, nullptr, padded_n_, depth, lanes_, instruction.alpha,
             instruction.beta};
   }
 

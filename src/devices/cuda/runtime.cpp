@@ -54,9 +54,10 @@ bool is_done(cudaError_t result, const char* call) {
 int count_gpus() {
   int driver = 0;
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
-    fail(MUON_ERROR_UNAVAILABLE,
-         "CUDA is not available: no NVIDIA driver (libcuda.so.1) was found; install one, or use the "
-         "CPU device");
+    fail(
+        MUON_ERROR_UNAVAILABLE,
+        "CUDA is not available: no NVIDIA driver (libcuda.so.1) was found; install one, or use the "
+        "CPU device");
   }
   int count = 0;
   const cudaError_t result = cudaGetDeviceCount(&count);
@@ -121,7 +122,8 @@ DeviceMemory allocate_device(int gpu, int64_t bytes) {
 
 PinnedMemory allocate_pinned(int gpu, int64_t bytes) {
   void* data = nullptr;
-  const cudaError_t result = cudaHostAlloc(&data, std::max<int64_t>(bytes, 1), cudaHostAllocDefault);
+  const cudaError_t result =
+      cudaHostAlloc(&data, std::max<int64_t>(bytes, 1), cudaHostAllocDefault);
   check(result, concat("cudaHostAlloc of ", bytes, " bytes").c_str());
   return {static_cast<std::byte*>(data), {gpu}};
 }

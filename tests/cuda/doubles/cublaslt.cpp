@@ -59,7 +59,8 @@ struct Problem {
   [[nodiscard]] uint64_t fingerprint() const {
     uint64_t value = operation.compute * 4 + operation.transform_a * 2 + operation.transform_b;
     for (const Layout& it : {a, b, c, d}) {
-      for (const int64_t part : {it.rows, it.columns, it.leading, it.batch_stride, int64_t{it.batch}}) {
+      for (const int64_t part :
+           {it.rows, it.columns, it.leading, it.batch_stride, int64_t{it.batch}}) {
         value = value * 1000003 + part;
       }
     }
@@ -114,7 +115,8 @@ std::string fault_of(const Problem& problem) {
     return "shapes that do not fit";
   }
   if (operation.scale != CUDA_R_32F ||
-      operation.compute != (d.type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F)) {
+      operation.compute !=
+          (d.type == CUDA_R_32F ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F)) {
     return "arithmetic that may be less than fp32";
   }
   for (const Layout& layout : {a, b, c, d}) {
@@ -191,8 +193,8 @@ cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) {
 
 cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) { return destroy<cublasLtContext>(handle); }
 
-cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t compute,
-                                        cudaDataType_t scale) {
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation,
+                                        cublasComputeType_t compute, cudaDataType_t scale) {
   return create(operation, Operation{compute, scale});
 }
 
@@ -224,8 +226,9 @@ cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t layout,
                                                 const void* value, size_t bytes) {
   auto& real = as<Layout>(layout);
   if (attribute == CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT) return set(&real.batch, value, bytes);
-  return set(attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET ? &real.batch_stride : nullptr,
-             value, bytes);
+  return set(
+      attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET ? &real.batch_stride : nullptr,
+      value, bytes);
 }
 
 cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* preference) {
@@ -240,7 +243,8 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t p
                                                     cublasLtMatmulPreferenceAttributes_t attribute,
                                                     const void* value, size_t bytes) {
   auto& real = as<Preference>(preference);
-  if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) return set(&real.workspace, value, bytes);
+  if (attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES)
+    return set(&real.workspace, value, bytes);
   return set(attribute == CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK ? &real.reductions : nullptr,
              value, bytes);
 }
@@ -250,7 +254,8 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/,
                                               cublasLtMatrixLayout_t a, cublasLtMatrixLayout_t b,
                                               cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d,
                                               cublasLtMatmulPreference_t preference, int wanted,
-                                              cublasLtMatmulHeuristicResult_t* results, int* found) {
+                                              cublasLtMatmulHeuristicResult_t* results,
+                                              int* found) {
   Call call;
   const Problem problem{as<Operation>(operation), as<Layout>(a), as<Layout>(b), as<Layout>(c),
                         as<Layout>(d)};
@@ -271,8 +276,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
                               const void* alpha, const void* a, cublasLtMatrixLayout_t a_layout,
                               const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                               const void* c, cublasLtMatrixLayout_t c_layout, void* d,
-                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
-                              void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+                              cublasLtMatrixLayout_t d_layout,
+                              const cublasLtMatmulAlgo_t* algorithm, void* workspace,
+                              size_t workspace_bytes, cudaStream_t stream) {
   Call call;
   const Problem problem{as<Operation>(operation), as<Layout>(a_layout), as<Layout>(b_layout),
                         as<Layout>(c_layout), as<Layout>(d_layout)};
@@ -286,7 +292,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     return refuse("a workspace that is too small");
   }
   // The search assumes this alignment unless it is told otherwise.
-  for (const void* pointer : {a, b, c, static_cast<const void*>(d), static_cast<const void*>(workspace)}) {
+  for (const void* pointer :
+       {a, b, c, static_cast<const void*>(d), static_cast<const void*>(workspace)}) {
     if (pointer == nullptr || reinterpret_cast<uintptr_t>(pointer) % 256 != 0) {
       return refuse("a pointer that is null, or not on 256 bytes");
     }
@@ -300,6 +307,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     multiply(problem, alpha, a, b, beta, c, d);
     return true;
   };
-  return call.enqueue(stream, "cublasLtMatmul", run) == cudaSuccess ? CUBLAS_STATUS_SUCCESS
-                                                                    : CUBLAS_STATUS_EXECUTION_FAILED;
+  return call.enqueue(stream, "cublasLtMatmul", run) == cudaSuccess
+             ? CUBLAS_STATUS_SUCCESS
+             : CUBLAS_STATUS_EXECUTION_FAILED;
 }

@@ -173,8 +173,8 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t bytes, cuda
       (kind == cudaMemcpyDeviceToHost && (!from_device || to_device))) {
     return call.refuse("a copy whose kind does not fit its pointers");
   }
-  const cudaError_t result = call.enqueue(
-      stream, "cudaMemcpyAsync", [=, reads = from != nullptr, writes = to != nullptr] {
+  const cudaError_t result =
+      call.enqueue(stream, "cudaMemcpyAsync", [=, reads = from != nullptr, writes = to != nullptr] {
         if (reads) Machine::get().access(source, bytes, false);
         if (writes) Machine::get().access(target, bytes, true);
         std::memmove(target, source, bytes);

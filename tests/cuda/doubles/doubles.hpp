@@ -1,8 +1,8 @@
 // What a test can ask of the doubles of the CUDA runtime, cuBLASLt and NCCL.
 //
-// The doubles compute on the host. Streams are deferred: nothing runs until somebody waits, and then
-// in a seeded random order that respects only the waits that were queued. Every access to device
-// memory is checked for bounds, alignment and races. A broken rule is kept as a violation.
+// The doubles compute on the host. Streams are deferred: nothing runs until somebody waits, and
+// then in a seeded random order that respects only the waits that were queued. Every access to
+// device memory is checked for bounds, alignment and races. A broken rule is kept as a violation.
 #pragma once
 
 #include <cstdint>
@@ -38,8 +38,8 @@ std::vector<std::string> take_violations();
 // A bit for each GPU that was made current since the last such call.
 uint32_t take_contexts();
 
-// The nth call from now on that can fail, fails; 0 turns that off. Returns whether the one asked for
-// before has happened.
+// The nth call from now on that can fail, fails; 0 turns that off. Returns whether the one asked
+// for before has happened.
 bool fail_call(int64_t nth);
 
 // The nth cudaStreamWaitEvent from now on is dropped. Returns as fail_call() does.

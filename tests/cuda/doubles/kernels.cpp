@@ -65,11 +65,11 @@ void observe(const void* address, size_t bytes, size_t alignment, bool writes) {
   machine.access(address, bytes, writes);
 }
 
-#define MUON_DEFINE_ENTRY(AnyKernel)                                         \
-  template <>                                                                \
-  const void* entry_of<AnyKernel>() {                                        \
+#define MUON_DEFINE_ENTRY(AnyKernel)                                          \
+  template <>                                                                 \
+  const void* entry_of<AnyKernel>() {                                         \
     static constexpr doubles::HostKernel kEntry{#AnyKernel, bind<AnyKernel>}; \
-    return &kEntry;                                                          \
+    return &kEntry;                                                           \
   }
 MUON_FOR_EACH_KERNEL(MUON_DEFINE_ENTRY)
 

@@ -17,7 +17,8 @@ thread_local int queries = 0;
 
 void join(Clock& clock, const Clock& other) {
   if (clock.size() < other.size()) clock.resize(other.size());
-  for (size_t lane = 0; lane < other.size(); ++lane) clock[lane] = std::max(clock[lane], other[lane]);
+  for (size_t lane = 0; lane < other.size(); ++lane)
+    clock[lane] = std::max(clock[lane], other[lane]);
 }
 
 bool all_done(const Nodes& nodes) {
@@ -86,8 +87,11 @@ bool Machine::enqueue(cudaStream_t stream, const std::string& name, std::functio
     violate(name + " on a stream of a GPU that is not current");
     return false;
   }
-  auto node = std::make_shared<Node>(Node{
-      .name = name, .run = std::move(run), .eager = eager, .gpu = stream->gpu, .lane = stream->lane});
+  auto node = std::make_shared<Node>(Node{.name = name,
+                                          .run = std::move(run),
+                                          .eager = eager,
+                                          .gpu = stream->gpu,
+                                          .lane = stream->lane});
   if (stream->capture) {
     node->after = std::exchange(stream->captured_tail, {node});
     stream->capture->nodes.push_back(node);
@@ -247,7 +251,8 @@ void Machine::access(const void* address, size_t bytes, bool writes) {
         }
         after = {self, {}};
       } else {
-        const bool replaces = precedes(cell.readers[0]) || actors_[cell.readers[0]].lane == running_->lane;
+        const bool replaces =
+            precedes(cell.readers[0]) || actors_[cell.readers[0]].lane == running_->lane;
         after.readers[replaces ? 0 : 1] = self;
       }
     }

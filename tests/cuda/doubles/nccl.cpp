@@ -1,6 +1,6 @@
-// A double of NCCL, for ranks that are threads. As in the real one, a send does not end before it is
-// received, a non-blocking call queues its work late, a transfer with a missing peer never ends, and
-// an abort waits for the graphs that use the communicator.
+// A double of NCCL, for ranks that are threads. As in the real one, a send does not end before it
+// is received, a non-blocking call queues its work late, a transfer with a missing peer never ends,
+// and an abort waits for the graphs that use the communicator.
 #include <nccl.h>
 
 #include <algorithm>
@@ -199,7 +199,8 @@ bool try_finish(const Member& member, const Transfer& transfer) {
   if (std::ssize(gathering.inputs) < member.world->size) return false;
   if (kind == Kind::kAllGather) {
     Bytes all;
-    for (const auto& [rank, input] : gathering.inputs) all.insert(all.end(), input.begin(), input.end());
+    for (const auto& [rank, input] : gathering.inputs)
+      all.insert(all.end(), input.begin(), input.end());
     write(transfer.target, all);
   } else if (kind == Kind::kBroadcast) {
     write(transfer.target, gathering.inputs.at(transfer.signature.other));
@@ -214,20 +215,22 @@ void enqueue(const Group& ended) {
   // NCCL makes its own GPU current.
   const int context = std::exchange(Machine::context(), ended.member->gpu);
   cudaStream_t stream = machine.resolve(ended.stream);
-  if (stream != nullptr && stream->capture) stream->capture->retained.push_back(ended.member->graphs);
-  machine.enqueue(stream, "an NCCL group", [member = ended.member, all = ended.transfers]() mutable {
-    if (member->aborted) return true;
-    if (member->broken()) return false;
-    for (Transfer& transfer : all) {
-      if (!std::exchange(transfer.started, true)) start(*member, transfer);
-    }
-    for (Transfer& transfer : all) {
-      // Sends that overlap a receive show as a race.
-      if (transfer.signature.kind == Kind::kReceive) Machine::get().next_actor();
-      if (!transfer.finished) transfer.finished = try_finish(*member, transfer);
-    }
-    return std::ranges::all_of(all, &Transfer::finished);
-  });
+  if (stream != nullptr && stream->capture)
+    stream->capture->retained.push_back(ended.member->graphs);
+  machine.enqueue(stream, "an NCCL group",
+                  [member = ended.member, all = ended.transfers]() mutable {
+                    if (member->aborted) return true;
+                    if (member->broken()) return false;
+                    for (Transfer& transfer : all) {
+                      if (!std::exchange(transfer.started, true)) start(*member, transfer);
+                    }
+                    for (Transfer& transfer : all) {
+                      // Sends that overlap a receive show as a race.
+                      if (transfer.signature.kind == Kind::kReceive) Machine::get().next_actor();
+                      if (!transfer.finished) transfer.finished = try_finish(*member, transfer);
+                    }
+                    return std::ranges::all_of(all, &Transfer::finished);
+                  });
   Machine::context() = context;
 }
 
