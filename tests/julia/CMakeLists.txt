@@ -10,8 +10,9 @@ endif()
 
 set(MUON_JULIA_PACKAGES "" CACHE PATH "A Julia environment with Optimisers.jl, for the rule's tests")
 set(package "${PROJECT_SOURCE_DIR}/bindings/julia")
-# The suites are short, so interpreting them is quicker than compiling them.
-set(julia "${MUON_JULIA}" --startup-file=no --compiled-modules=existing -O0 --compile=min)
+set(julia "${MUON_JULIA}" --startup-file=no --compiled-modules=existing -O0)
+# Unlike the example, the suites run each line about once, so interpreting beats compiling.
+set(runtests --compile=min "${package}/test/runtests.jl")
 set(load_path "${package}" ${MUON_JULIA_PACKAGES} @stdlib)
 list(JOIN load_path : load_path)
 set(environment "JULIA_LOAD_PATH=${load_path}" "MUON_LIBRARY=$<TARGET_FILE:muon>"
@@ -19,15 +20,15 @@ set(environment "JULIA_LOAD_PATH=${load_path}" "MUON_LIBRARY=$<TARGET_FILE:muon>
 
 function(add_julia_test name)
   add_test(NAME ${name} COMMAND ${ARGN})
-  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 600 LABELS julia)
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 400 LABELS julia)
 endfunction()
 
 # One thread in all shows that waits leave it free for other tasks.
-add_julia_test(julia ${julia} --threads=1,0 "${package}/test/runtests.jl" core)
+add_julia_test(julia ${julia} --threads=1,0 ${runtests} core)
 add_julia_test(julia_example ${julia} --threads=2 "${PROJECT_SOURCE_DIR}/examples/julia/train.jl")
 
 # Optimisers.jl is never required, since only Julia's package manager can install it.
-add_julia_test(julia_optimisers ${julia} "${package}/test/runtests.jl" optimisers)
+add_julia_test(julia_optimisers ${julia} ${runtests} optimisers)
 set_tests_properties(julia_optimisers PROPERTIES SKIP_REGULAR_EXPRESSION "SKIPPED:")
 
 if(TARGET muon_mpi_plugin AND MPIEXEC_EXECUTABLE)

@@ -82,7 +82,8 @@ function Optimisers.apply!(rule::Rule, state::NamedTuple, x::AbstractArray, dx)
         step!(plan, MeshMuon.readable(x), gradient; updates=update, state.momentum, state.variance)
         only(MeshMuon.step_counts(plan))
     end
-    return (; state.momentum, state.variance, steps), update .= .-update
+    update .= .-update
+    return (; state.momentum, state.variance, steps), update
 end
 
 end

@@ -28,6 +28,11 @@ include("library.jl")
 include("LibMuon.jl")
 import .LibMuon as C
 
+# This layer only describes arrays to the library. Compiling it anew for each type of model would
+# cost seconds, to save microseconds.
+Base.Experimental.@compiler_options optimize=1 max_methods=1
+@nospecialize
+
 include("workers.jl")
 include("calls.jl")
 include("structs.jl")

@@ -71,7 +71,7 @@ Base.close(resource::Resource)::Nothing = close(handle_of(resource))
 Base.isopen(resource::Resource)::Bool = @atomic handle_of(resource).open
 
 "Runs `body` while `things` cannot be collected, and the handles among them cannot be destroyed."
-function borrow(@nospecialize(body::Function), things::Vector{Any})
+function borrow(body::Function, things::Vector{Any})
     held = Handle[]
     try
         for thing in things
@@ -86,13 +86,13 @@ function borrow(@nospecialize(body::Function), things::Vector{Any})
 end
 
 "Calls `entry` on this thread. `roots` holds what the arguments point to."
-function call(@nospecialize(entry::Function), @nospecialize(arguments...); roots::Vector{Any}=Any[])
+function call(entry::Function, arguments...; roots::Vector{Any}=Any[])
     raw = Any[argument isa Resource ? handle_of(argument).pointer : argument for argument in arguments]
     return borrow(() -> check(entry(raw...)), append!(Any[arguments...], roots))
 end
 
 "As `call`, for a function that may wait. Other tasks run meanwhile."
-function call_blocking(@nospecialize(entry::Function), @nospecialize(arguments...);
+function call_blocking(entry::Function, arguments...;
                        roots::Vector{Any}=Any[])
     return on_worker(() -> call(entry, arguments...; roots))
 end
@@ -102,9 +102,9 @@ Calls the collective `entry(owner, describe(roots), rest...)`, and returns the r
 throws, the call is still made with `refusal(roots)`, a description that the library refuses: it
 then tells the other ranks, who would otherwise wait for this one.
 """
-function call_collective(@nospecialize(describe::Function), @nospecialize(refusal::Function),
-                         @nospecialize(entry::Function), owner::Resource,
-                         @nospecialize(rest...))::Vector{Any}
+function call_collective(describe::Function, refusal::Function,
+                         entry::Function, owner::Resource,
+                         rest...)::Vector{Any}
     roots = Any[]
     description = try
         Ref(describe(roots))

@@ -10,7 +10,7 @@ query_entry(::Request)::Function = C.muon_request_query
 wait_entry(::Request)::Function = C.muon_request_wait
 
 function begin_collective(
-    entry::Function, bucket::Bucket, @nospecialize(trees::Pair...);
+    entry::Function, bucket::Bucket, trees::Pair...;
     over::Union{Nothing,Mesh}=nothing, wire_type::Union{Nothing,Type}=nothing,
     reduction::Symbol=:mean, stream::Union{Nothing,Ptr,Integer}=nothing,
 )::Request

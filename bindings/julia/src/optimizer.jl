@@ -107,7 +107,7 @@ refused_optimizer(roots::Vector{Any})::C.muon_optimizer_desc =
 Optimizer(model; options...) = Optimizer(no_options, model; options...)
 
 function Optimizer(
-    describe::Function, @nospecialize(model);
+    describe::Function, model;
     mesh::Mesh=Mesh(), muon::Group=MuonGroup(), adamw::Group=AdamWGroup(), groups::NamedTuple=(;),
     buckets::AbstractVector=BucketSpec[], bucket_bytes::Integer=0, max_workspace_bytes::Integer=0,
     owner_policy::Symbol=:balanced, precision::Union{Nothing,Type}=nothing,
@@ -135,7 +135,7 @@ end
 Adds parameters, groups and buckets, keeping the state. Buckets and a caller's workspace must be
 obtained or set again. Collective.
 """
-function extend!(describe::Function, optimizer::Optimizer, @nospecialize(model);
+function extend!(describe::Function, optimizer::Optimizer, model;
                  groups::NamedTuple=(;), buckets::AbstractVector=BucketSpec[])::Optimizer
     all_groups = merge(optimizer.groups, groups)
     local params, indices

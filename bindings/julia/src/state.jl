@@ -80,7 +80,7 @@ function set_workspace!(optimizer::Optimizer, memory::Union{DenseArray,DeviceArr
 end
 
 function transfer_checkpoint(entry::Function, optimizer::Optimizer, path::AbstractString,
-                             @nospecialize(model); state...)::Nothing
+                             model; state...)::Nothing
     refusal(roots) = build(C.muon_checkpoint_desc, roots; path=".", num_tensors=-1)
     call_collective(refusal, entry, optimizer) do roots
         build(C.muon_checkpoint_desc, roots; path,

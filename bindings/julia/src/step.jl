@@ -45,7 +45,7 @@ function read_stats(fill::Function, optimizer::Optimizer)::StepStats
 end
 
 function build_step(
-    optimizer::Optimizer, roots::Vector{Any}, @nospecialize(model), @nospecialize(gradients);
+    optimizer::Optimizer, roots::Vector{Any}, model, gradients;
     early::Bool=false, nonfinite::Symbol=early ? :skip_param : :skip_step, loss_scale::Real=0,
     max_grad_norm::Real=0, stream::Union{Nothing,Ptr,Integer}=nothing, graph::Bool=false,
     timed::Bool=false, trees...,
@@ -75,7 +75,7 @@ it lacks, or gives as `nothing`, is left as it is. Collective. Other tasks run w
 - `momentum`, `variance`, `master`: the state of parameters with `caller_state`.
 - On CUDA: `stream`, `graph` and `timed`. To queue a step without waiting, use [`begin_step`](@ref).
 """
-function step!(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
+function step!(optimizer::Optimizer, model, gradients;
                options...)::StepStats
     return read_stats(optimizer) do stats, outcomes
         call_collective(refused_step, C.muon_optimizer_step, optimizer, stats) do roots
@@ -155,7 +155,7 @@ Starts a step, with the options of [`step!`](@ref), and returns. Collective. Wit
 bucket is handed over with [`submit!`](@ref) as its gradients become ready; such a step cannot clip,
 and skips single parameters, not the whole step.
 """
-function begin_step(optimizer::Optimizer, @nospecialize(model), @nospecialize(gradients);
+function begin_step(optimizer::Optimizer, model, gradients;
                     options...)::Step
     created = Ref{Ptr{C.muon_step}}()
     roots = start_work(refused_step, C.muon_step_begin, C.muon_step_wait, C.muon_step_destroy,
@@ -191,7 +191,7 @@ end
 Hands a bucket to a step that was begun without a model. It never waits. Arrays of other buckets
 are passed over. After bad input, every rank skips the bucket and hears of it from `wait`.
 """
-function submit!(step::Step, bucket::Bucket, @nospecialize(model), @nospecialize(gradients);
+function submit!(step::Step, bucket::Bucket, model, gradients;
                  trees...)::Step
     (; tensors, num_tensors) = try
         tensor_fields(step.optimizer, step.handle.roots, step_trees(model, gradients; trees...)...)

@@ -62,7 +62,7 @@ function build(type::Type, roots::Vector{Any}; fields...)
     return build(type, roots, Pair{Symbol,Any}[fields...])
 end
 
-function build(@nospecialize(type::Type), roots::Vector{Any}, fields::Vector{Pair{Symbol,Any}})
+function build(type::Type, roots::Vector{Any}, fields::Vector{Pair{Symbol,Any}})
     result = defaults(type)
     GC.@preserve result for (name, value) in fields
         isnothing(value) && continue

@@ -2,7 +2,7 @@
 
 const Wrapper = Union{Transpose,Adjoint,PermutedDimsArray}
 
-function is_strided(@nospecialize(array::Leaf))::Bool
+function is_strided(array::Leaf)::Bool
     array isa Union{StridedArray,DeviceArray} && return true
     array isa Wrapper && return is_strided(parent(array))
     return array isa SubArray && is_strided(parent(array)) &&
@@ -18,13 +18,13 @@ end
 address_of(array::DeviceArray)::Tuple{UInt,Bool} = (array.address, false)
 
 # Gradients come in many lazy and wider types, and are only read, so a copy is as good.
-function readable(@nospecialize(array::Leaf))::Leaf
+function readable(array::Leaf)::Leaf
     is_supported(eltype(array)) || array isa DeviceArray || (array = Float32.(array))
     return is_strided(array) ? array : collect(array)
 end
 
 "`order` lists the array's dimensions as the library should see them."
-function build_tensor(@nospecialize(array::Leaf), param::Int, role::Int32, device::Symbol,
+function build_tensor(array::Leaf, param::Int, role::Int32, device::Symbol,
                       roots::Vector{Any}, order::AbstractVector{Int}=1:ndims(array))::C.muon_tensor
     is_strided(array) || throw(ArgumentError(
         "a $(nameof(typeof(array))) has no strides; use an Array, or a view of one by ranges"))
@@ -46,7 +46,7 @@ logits_order(array::Leaf)::Vector{Int} = [2:ndims(array); 1]
 One array for each parameter that `tree` mentions. A tied parameter's gradients add up, unless they
 are the very same array.
 """
-function arrays_by_param(optimizer::Optimizer, @nospecialize(tree), is_summed::Bool)::Dict{Int,Any}
+function arrays_by_param(optimizer::Optimizer, tree, is_summed::Bool)::Dict{Int,Any}
     found = Dict{Int,Vector{Any}}()
     for (name, array) in leaves(tree)
         index = find_param(optimizer, name)
@@ -61,7 +61,7 @@ function arrays_by_param(optimizer::Optimizer, @nospecialize(tree), is_summed::B
 end
 
 "The tensors of each `role => tree`. Those of the role `input` are gradients, and are only read."
-function tensor_fields(optimizer::Optimizer, roots::Vector{Any}, @nospecialize(trees::Pair...);
+function tensor_fields(optimizer::Optimizer, roots::Vector{Any}, trees::Pair...;
                        input::Symbol=:grad)::NamedTuple
     tensors = C.muon_tensor[]
     for (role, tree) in trees

@@ -29,7 +29,7 @@ const Leaf = Union{AbstractArray{<:AbstractFloat},DeviceArray}
 child_name(parent::String, key)::String = isempty(parent) ? string(key) : string(parent, '.', key)
 
 "Rebuilds `node` with `change(name, leaf)` for each leaf. Dictionaries go in the order of names."
-function map_leaves(@nospecialize(change::Function), @nospecialize(node), name::String="")
+function map_leaves(change::Function, node, name::String="")
     node isa Leaf && return change(isempty(name) ? "weight" : name, node)
     visit(key) = map_leaves(change, node[key], child_name(name, key))
     node isa NamedTuple && return NamedTuple{keys(node)}(Tuple(Any[visit(key) for key in keys(node)]))
@@ -40,7 +40,7 @@ function map_leaves(@nospecialize(change::Function), @nospecialize(node), name::
 end
 
 "The leaves in order, with their names. Another struct is refused if it hides one."
-function leaves(@nospecialize(node), name::String="",
+function leaves(node, name::String="",
                 found::Vector{Pair{String,Any}}=Pair{String,Any}[])::Vector{Pair{String,Any}}
     if node isa Leaf
         push!(found, (isempty(name) ? "weight" : name) => node)
@@ -56,7 +56,7 @@ function leaves(@nospecialize(node), name::String="",
     return found
 end
 
-function hides_array(@nospecialize(node), depth::Int=8)::Bool
+function hides_array(node, depth::Int=8)::Bool
     node isa Leaf && return true
     (depth == 0 || node isa Union{Function,Type,Module}) && return false
     return any(i -> isdefined(node, i) && hides_array(getfield(node, i), depth - 1), 1:nfields(node))

@@ -60,7 +60,7 @@ end
 Runs `body` on a worker while this task sleeps. If the task is interrupted, `body` still runs to
 its end, and what it refers to stays alive until then.
 """
-function on_worker(@nospecialize(body::Function))::Nothing
+function on_worker(body::Function)::Nothing
     idle = @lock IDLE_WORKERS isempty(IDLE_WORKERS[]) ? nothing : pop!(IDLE_WORKERS[])
     worker = isnothing(idle) ? start_worker() : idle
     outcome = Channel{Any}(1)

@@ -1,8 +1,8 @@
 @testset "saved on two ranks, resumed on one: the bits of the unbroken run" begin
     path = joinpath(mktempdir(), "étape \"2\"")
     on_ranks((; dp=2)) do mesh
-        optimizer = Optimizer(by_rows, small_model(1); mesh)
-        model = shard(optimizer, small_model(1))
+        local optimizer = Optimizer(by_rows, small_model(1); mesh)
+        local model = shard(optimizer, small_model(1))
         foreach(seed -> step!(optimizer, model, shard(optimizer, small_model(seed))), (10, 20))
         save_checkpoint(path, optimizer, model)
     end

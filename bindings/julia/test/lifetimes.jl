@@ -33,7 +33,7 @@ end
     weight = noise(1, 6, 4)
     optimizer = Optimizer(weight)
     gradient = begin_and_forget(optimizer, weight)
-    wait(only(optimizer.pending))
+    foreach(wait, optimizer.pending)
     wait(begin_step(optimizer, weight, noise(3, 6, 4)))
     GC.gc()
     GC.gc()
