@@ -1,0 +1,158 @@
+"""The gradient transformation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from optax.contrib import MuonState
+
+from .._marshal import capi, dtype_value
+from .kernel import PRECONDITIONINGS, NewtonSchulz, is_traced
+from .layout import Layout, rules_for
+from .stacks import orthogonalize
+
+_TABLES = {
+    "standard": (3.4445, -4.7750, 2.0315),
+    "dion": (
+        (4.0848, -6.8946, 2.9270),
+        (3.9505, -6.3029, 2.6377),
+        (3.7418, -5.5913, 2.3037),
+        (2.8769, -3.1427, 1.2046),
+        (2.8366, -3.0525, 1.2012),
+    ),
+}
+
+
+def muon(
+    learning_rate: Any,
+    ns_coeffs: Any = _TABLES["standard"],
+    ns_steps: Any = 5,
+    beta: Any = 0.95,
+    eps: Any = 1e-8,
+    weight_decay: Any = 0.0,
+    weight_decay_mask: Any = None,
+    mu_dtype: Any = None,
+    *,
+    nesterov: bool = True,
+    adaptive: bool = False,
+    preconditioning: str = "frobenius",
+    adam_b1: Any = 0.9,
+    adam_b2: Any = 0.999,
+    adam_eps_root: Any = 0.0,
+    adam_weight_decay: Any = 0.0,
+    adam_learning_rate: Any = None,
+    muon_weight_dimension_numbers: Any = None,
+    consistent_rms: Any = None,
+    use_all_to_all: bool = True,
+    precision: Any = None,
+) -> optax.GradientTransformation:
+    """Muon, with the arguments, state and results of `optax.contrib.muon`, and two more options.
+
+    Args:
+        use_all_to_all: For sharded leaves (see `shard_dimension_numbers`): give each matrix to one
+            device. Otherwise every device gathers the matrices that it holds a part of.
+        precision: Newton-Schulz's dtype. By default fp32 on the CPU and fp16 on CUDA.
+    """
+    table = _table(ns_coeffs, ns_steps)
+    PRECONDITIONINGS(preconditioning)
+    dtype_value(precision)
+    rows = tuple(map(tuple, table.reshape(-1, 3).tolist()))
+    kernel = NewtonSchulz(rows, ns_steps if table.ndim == 1 else 1, eps, preconditioning, precision)
+
+    def labels(params: Any) -> Any:
+        rules = rules_for(muon_weight_dimension_numbers, params)
+        return jax.tree.structure(params).unflatten("adam" if r is None else "muon" for r in rules)
+
+    def layouts(masked: Any) -> list[Layout]:
+        rules = rules_for(muon_weight_dimension_numbers, masked)
+        leaves = jax.tree.leaves_with_path(masked)
+        return [
+            Layout.of(jax.tree_util.keystr(path), leaf, rule)
+            for (path, leaf), rule in zip(leaves, rules, strict=True)
+        ]
+
+    def direction(inputs: Any) -> Any:
+        leaves, structure = jax.tree.flatten(inputs)
+        results = structure.unflatten(
+            orthogonalize(leaves, layouts(inputs), kernel, use_all_to_all)
+        )
+        if adaptive:  # optax takes this product over a whole leaf, not over each of its matrices.
+            return jax.tree.map(lambda x, y: jnp.sum(x * y) * y, inputs, results)
+        return results
+
+    def scale(updates: Any, params: Any) -> Any:
+        leaves, structure = jax.tree.flatten(updates)
+        factors = [_scale_of(layout, consistent_rms) for layout in layouts(updates)]
+        return structure.unflatten(f * leaf for f, leaf in zip(factors, leaves, strict=True))
+
+    matrices = optax.chain(
+        _momentum(direction, table, beta, nesterov, mu_dtype),
+        optax.stateless(scale),
+        optax.add_decayed_weights(weight_decay, weight_decay_mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+    others = optax.adamw(
+        learning_rate if adam_learning_rate is None else adam_learning_rate,
+        adam_b1,
+        adam_b2,
+        eps,
+        adam_eps_root,
+        mu_dtype,
+        adam_weight_decay,
+        nesterov=nesterov,
+    )
+    return optax.partition({"muon": matrices, "adam": others}, labels)
+
+
+def _table(coefficients: Any, steps: Any) -> np.ndarray:
+    """One row (a, b, c) to repeat, or a row for each step."""
+    if isinstance(coefficients, str):
+        if coefficients not in _TABLES:
+            raise ValueError(f"ns_coeffs is {coefficients!r}; the presets are {list(_TABLES)}")
+        coefficients = _TABLES[coefficients]
+    if any(map(is_traced, jax.tree.leaves(coefficients))):
+        raise TypeError("ns_coeffs must be constant: give tuples, or name it in static_args")
+    table = np.asarray(coefficients, dtype=np.float64)
+    if table.ndim not in (1, 2) or table.shape[-1] != 3:
+        raise ValueError(f"ns_coeffs must have shape (3,) or (n, 3), but has {table.shape}")
+    if is_traced(steps):
+        return table
+    if not 1 <= steps <= capi.MUON_MAX_STEPS:
+        raise ValueError(f"ns_steps is {steps}; it must be 1 to {capi.MUON_MAX_STEPS}")
+    if table.ndim == 2 and len(table) > steps:
+        raise ValueError(f"ns_coeffs has {len(table)} rows, one a step, but ns_steps is {steps}")
+    return table
+
+
+def _scale_of(layout: Layout, consistent_rms: Any) -> Any:
+    if consistent_rms is None:
+        return math.sqrt(max(1, layout.fan_out / max(layout.fan_in, 1)))
+    return consistent_rms * math.sqrt(max(layout.fan_in, layout.fan_out))
+
+
+def _momentum(
+    direction: Callable[[Any], Any], table: np.ndarray, beta: Any, nesterov: bool, dtype: Any
+) -> optax.GradientTransformation:
+    """Bias-corrected momentum, passed through `direction`."""
+
+    def init(params: Any) -> MuonState:
+        zeros = optax.tree.zeros_like(params, dtype=dtype)
+        return MuonState(jnp.zeros([], jnp.int32), zeros, jnp.asarray(table.tolist()))
+
+    def update(grads: Any, state: MuonState, params: Any = None) -> tuple[Any, MuonState]:
+        count = optax.safe_increment(state.count)
+        momentum = optax.tree.update_moment(grads, state.mu, beta, 1)
+        horizon = optax.safe_increment(count) if nesterov else count
+        inputs = optax.tree.bias_correction(momentum, beta, horizon)
+        if nesterov:
+            recent = optax.tree.bias_correction(grads, beta, count)
+            inputs = optax.tree.update_moment(recent, inputs, beta, 1)
+        return direction(inputs), state._replace(count=count, mu=optax.tree.cast(momentum, dtype))
+
+    return optax.GradientTransformation(init, update)

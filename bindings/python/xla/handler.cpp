@@ -1,0 +1,127 @@
+// muon_orthogonalize as an XLA custom call, with one input, one output, and one attribute: an array
+// of doubles that holds the precision, the preconditioning, eps, and then a, b, c for each step.
+#include <muon.h>
+
+#include <algorithm>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <span>
+#include <utility>
+
+#include "frame.hpp"
+
+namespace meshmuon::xla {
+namespace {
+
+constexpr size_t kNumSettings = 3;
+
+Error* error(const Frame& frame, int code, const char* message) {
+  NewError request{.message = message, .code = code};
+  return frame.api->new_error(&request);
+}
+
+// A stream belongs to one GPU, which XLA makes current before the call. The meshes keep their
+// plans, and are never destroyed, since XLA's threads may run until the process ends.
+muon_status mesh_for(muon_device device, void* stream, muon_mesh** result) {
+  struct Meshes {
+    std::mutex mutex;
+    std::map<std::pair<muon_device, void*>, muon_mesh*> by_stream;
+  };
+  static auto* const meshes = new Meshes;
+  const std::scoped_lock lock(meshes->mutex);
+  muon_mesh*& mesh = meshes->by_stream[{device, stream}];
+  muon_mesh_desc desc;
+  muon_status status = muon_mesh_desc_init(&desc, sizeof desc);
+  desc.device = device;
+  if (status == MUON_OK && mesh == nullptr) status = muon_mesh_create(&desc, &mesh);
+  *result = mesh;
+  return status;
+}
+
+muon_tensor tensor_of(const Buffer& buffer) {
+  muon_tensor tensor;
+  muon_tensor_init(&tensor, sizeof tensor);
+  tensor.dtype = -1;  // The library refuses it.
+  if (buffer.dtype == kF32) tensor.dtype = MUON_DTYPE_F32;
+  if (buffer.dtype == kBf16) tensor.dtype = MUON_DTYPE_BF16;
+  if (buffer.dtype == kF16) tensor.dtype = MUON_DTYPE_F16;
+  tensor.data = buffer.data;
+  tensor.shape = buffer.shape;
+  tensor.ndim = static_cast<int32_t>(buffer.ndim);
+  return tensor;
+}
+
+// Empty unless the call has the expected form.
+std::span<const double> options_of(const Frame& frame) {
+  if (frame.inputs.count != 1 || frame.outputs.count != 1 || frame.attributes.count != 1 ||
+      frame.attributes.kinds[0] != kArrayAttribute) {
+    return {};
+  }
+  const auto& array = *static_cast<const Array*>(frame.attributes.items[0]);
+  if (array.dtype != kF64 || array.count < kNumSettings) return {};
+  return {static_cast<const double*>(array.data), array.count};
+}
+
+muon_status orthogonalize(const Frame& frame, std::span<const double> options, muon_device device,
+                          void* stream) {
+  muon_group_desc group;
+  muon_group_desc_init(&group, sizeof group);
+  group.preconditioning = static_cast<int32_t>(options[1]);
+  group.eps = options[2];
+  group.norm = MUON_NORM_ADD;
+  group.table = MUON_TABLE_CUSTOM;
+  group.coefficients = options.subspan(kNumSettings).data();
+  group.steps = group.num_coefficients = static_cast<int32_t>((options.size() - kNumSettings) / 3);
+
+  const muon_tensor input = tensor_of(*frame.inputs.items[0]);
+  const muon_tensor output = tensor_of(*frame.outputs.items[0]);
+  muon_orthogonalize_desc desc;
+  muon_orthogonalize_desc_init(&desc, sizeof desc);
+  desc.precision = static_cast<muon_dtype>(options[0]);
+  desc.input = &input;
+  desc.output = &output;
+  desc.group = &group;
+  desc.stream = stream;
+
+  muon_mesh* mesh = nullptr;
+  const muon_status status = mesh_for(device, stream, &mesh);
+  return status == MUON_OK ? muon_orthogonalize(mesh, &desc) : status;
+}
+
+Error* handle(const Frame& frame, muon_device device) noexcept {
+  if (frame.extension != nullptr && frame.extension->kind == kMetadataExtension) {
+    // XLA refuses a version newer than its own. No traits: the call cannot be captured in a graph.
+    Metadata& metadata = *frame.extension->metadata;
+    metadata.version = {.minor_number = std::min(kMinorVersion, frame.api->version.minor_number)};
+    metadata.traits = 0;
+    return nullptr;
+  }
+  const std::span<const double> options = options_of(frame);
+  if (options.empty()) return error(frame, kInvalidArgument, "meshmuon: a malformed custom call");
+
+  StreamQuery query{.context = frame.context};
+  if (device == MUON_DEVICE_CUDA) {
+    if (Error* failure = frame.api->get_stream(&query)) return failure;
+  }
+  try {
+    const muon_status status = orthogonalize(frame, options, device, query.stream);
+    if (status == MUON_OK) return nullptr;
+    return error(frame, status == MUON_ERROR_INVALID_ARGUMENT ? kInvalidArgument : kInternal,
+                 muon_last_error());
+  } catch (const std::exception& exception) {
+    return error(frame, kInternal, exception.what());
+  }
+}
+
+}  // namespace
+
+extern "C" MUON_API Error* meshmuon_xla_cpu(const Frame* frame) {
+  return handle(*frame, MUON_DEVICE_CPU);
+}
+
+extern "C" MUON_API Error* meshmuon_xla_cuda(const Frame* frame) {
+  return handle(*frame, MUON_DEVICE_CUDA);
+}
+
+}  // namespace meshmuon::xla
