@@ -142,6 +142,21 @@ def test_repeating_the_work_costs_each_rank_the_whole_model(config, plan):
     assert modelled["repeated"]["compute_seconds"] == pytest.approx(alone["compute_seconds"])
 
 
+def test_replicas_repeat_the_work_only_across_a_slow_link(tensors, plan, command):
+    words = [tensors({"layers.0.up.weight": (64, 64)}), "--mesh", "dp=3", "--flops", "1G"]
+    shared = plan(*words, "--bandwidth", "dp=1GB")["modelled"]["meshmuon"]
+    assert shared["exchange_seconds"] == pytest.approx(2 * 64 * 64 * 2 / 1e9)
+    assert plan(*words, "--bandwidth", "dp=1kB")["modelled"]["meshmuon"]["exchange_seconds"] == 0
+    assert "Replicas add 200.0%" in command("plan", *words, "--bandwidth", "dp=1kB")
+
+
+def test_the_precision_and_the_steps_change_the_traffic_and_the_load(tensors, plan):
+    words = [tensors({"layers.0.up.weight": (64, 64)}), "--mesh", "shard=2"]
+    report = plan(*words, "--precision", "fp32", "--steps", "3")
+    assert report["ranks"][0]["bytes_sent"] == 32 * 64 * 4
+    assert report["matrix_flops"] == 3 * 4 * 64**3
+
+
 def test_balanced_owners_beat_round_robin_on_unequal_matrices(tensors, plan):
     shapes = {f"layers.{index}.weight": (16, 16) for index in range(1, 5)}
     path = tensors(shapes | {"layers.0.weight": (32, 32)})
@@ -236,7 +251,8 @@ def test_a_config_saved_on_windows_is_read(config, plan, encoding):
         (b"[" * 100_000, "cannot be read as JSON"),
         ([LLAMA], "holds a list"),
         ({"hidden_size": 8}, "model_type"),
-        (LLAMA | {"model_type": "lama"}, "does not know the model_type 'lama'"),
+        (LLAMA | {"model_type": "lama"}, "model_type 'lama' (did you mean 'llama'?)"),
+        (LLAMA | {"rope_theta": "n/a"}, "check rope_theta, which is 'n/a'"),
         (LLAMA | {"hidden_size": "big"}, "hidden_size"),
         (LLAMA | {"num_hidden_layers": 10**9}, "num_hidden_layers is 1000000000"),
         (LLAMA | {"num_hidden_layers": 0}, "none of its 3 parameters is a matrix"),

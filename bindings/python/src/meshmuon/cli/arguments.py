@@ -15,6 +15,8 @@ from .layout import AXES
 
 T = TypeVar("T")
 
+PRECISIONS = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
 _AXIS_ALIASES = {
     "dp": "replicate",
     "ddp": "replicate",
@@ -114,7 +116,7 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("the optimizer").add_argument
-    add("--precision", choices=("float32", "bfloat16", "float16"), help="of Newton-Schulz")
+    add("--precision", choices=PRECISIONS, help="of Newton-Schulz")
     add("--steps", type=_count, default=5, help="Newton-Schulz steps (default: 5)")
     add("--adamw", action="append", default=[], metavar="GLOB", help="also send these to AdamW")
     add(

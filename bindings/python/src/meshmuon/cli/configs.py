@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import difflib
+import reprlib
 import warnings
+from copy import deepcopy
 from typing import Any
 
 from .errors import InputError, require, summary
@@ -23,31 +27,47 @@ def build(content: dict[str, Any], where: str) -> tuple[str, Any]:
         raise UnknownModelError(
             f'{where} has no "model_type", so is no transformers config; {advice}'
         )
-    torch = require("torch", "plan", "reading a model")
+    require("torch", "plan", "reading a model")
     try:
         transformers = require("transformers", "plan", "reading a config")
     except InputError as error:
         raise UnknownModelError(str(error)) from None
     if kind not in transformers.CONFIG_MAPPING:
-        version = transformers.__version__
+        close = difflib.get_close_matches(kind.lower(), transformers.CONFIG_MAPPING.keys(), 1, 0.8)
+        hint = f" (did you mean {close[0]!r}?)" if close else ""
         raise UnknownModelError(
-            f"{where}: transformers {version} does not know the model_type {kind!r}; {advice}"
+            f"{where}: transformers {transformers.__version__} does not know the model_type "
+            f"{kind!r}{hint}; {advice}"
         )
 
     _prepare(content, where)
     transformers.logging.set_verbosity_error()
     try:
-        with warnings.catch_warnings(), torch.device("meta"):
-            warnings.simplefilter("ignore")
-            config = transformers.CONFIG_MAPPING[kind].from_dict(content)
-            model = _instantiate(transformers, config)
+        model = _on_meta_device(transformers, content)
     except ImportError as error:
         raise UnknownModelError(f"{where}: {summary(error)}") from None
     except Exception as error:  # A bad value can fail anywhere in a model's constructor.
-        raise InputError(
-            f"{where} does not describe a valid {kind} model: {summary(error)}"
-        ) from None
+        cause = _culprit(transformers, content) + summary(error)
+        raise InputError(f"{where} does not describe a valid {kind} model: {cause}") from None
     return type(model).__name__, model
+
+
+def _on_meta_device(transformers: Any, content: dict[str, Any]) -> Any:
+    import torch
+
+    with warnings.catch_warnings(), torch.device("meta"):
+        warnings.simplefilter("ignore")
+        config = transformers.CONFIG_MAPPING[content["model_type"]].from_dict(deepcopy(content))
+        return _instantiate(transformers, config)
+
+
+def _culprit(transformers: Any, content: dict[str, Any]) -> str:
+    """Names a key without which the model builds, since a constructor's own error seldom does."""
+    for key, value in content.items():
+        with contextlib.suppress(Exception):
+            _on_meta_device(transformers, {k: v for k, v in content.items() if k != key})
+            return f"check {key}, which is {reprlib.repr(value)}: "
+    return ""
 
 
 def _prepare(content: dict[str, Any], where: str) -> None:

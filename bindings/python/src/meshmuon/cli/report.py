@@ -11,6 +11,7 @@ from typing import Any
 
 from .. import Group, Mesh, Optimizer, Owned, Param, Placement, Shard
 from . import layout, timeline
+from .arguments import PRECISIONS
 from .errors import InputError
 from .models import Model
 
@@ -47,6 +48,7 @@ def make(model: Model, options: Namespace) -> Json:
         "bandwidths": rates,
         "params": _routing(model, placements, plan),
         "ranks": plan["ranks"],
+        "matrix_flops": sum(matrix["flops"] for matrix in plan["matrices"]),
         "lower_bound_flops": _lower_bound(plan),
         "modelled": {name: totals for name, (totals, _) in steps.items()},
         "modelled_timeline": steps["meshmuon"][1],
@@ -58,7 +60,10 @@ def _plan(params: Sequence[Param], options: Namespace, **choices: Any) -> Json:
         options.mesh, device=options.device, bandwidths=options.bandwidth, flops=options.flops
     )
     groups = [Group(steps=options.steps), Group.preset("adamw")]
-    choices |= {"precision": options.precision, "bucket_bytes": int(options.bucket_bytes)}
+    choices |= {
+        "precision": PRECISIONS.get(options.precision),
+        "bucket_bytes": int(options.bucket_bytes),
+    }
     with mesh, Optimizer(params, groups, mesh=mesh, **choices) as optimizer:
         return optimizer.plan()
 
@@ -97,8 +102,8 @@ def _routing(model: Model, placements: Sequence[Mapping[str, Placement]], plan: 
 
 def _lower_bound(plan: Json) -> float:
     """No choice of owners gives the busiest rank less than the mean load or the largest matrix."""
-    flops = [matrix["flops"] for matrix in plan["matrices"]]
-    return float(max(sum(flops) / len(plan["ranks"]), *flops))
+    mean = sum(rank["flops"] for rank in plan["ranks"]) / len(plan["ranks"])
+    return float(max(mean, *(matrix["flops"] for matrix in plan["matrices"])))
 
 
 def _bucket_rate(

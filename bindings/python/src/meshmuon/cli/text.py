@@ -119,11 +119,15 @@ def _ranks(report: Json, in_full: bool) -> str:
         ]
 
     header = ("rank", *(name for name, _ in _RANK_COLUMNS.values()))
-    excess = max(max(rank["flops"] for rank in ranks) / report["lower_bound_flops"] - 1, 0)
-    return (
-        f"{title}\n{_table([header, *rows], right=range(1, len(header)))}\n"
-        f"  The busiest rank's load is {excess:.1%} above the lower bound."
-    )
+    loads = [rank["flops"] for rank in ranks]
+    excess = max(max(loads) / report["lower_bound_flops"] - 1, 0)
+    notes = [f"  The busiest rank's load is {excess:.1%} above the lower bound."]
+    if any("duplicated" in param["strategies"] for param in report["params"]):
+        repeated = sum(loads) / report["matrix_flops"] - 1
+        notes.append(
+            f"  Replicas add {repeated:.1%} to the load by repeating what is slower to send."
+        )
+    return "\n".join([title, _table([header, *rows], right=range(1, len(header))), *notes])
 
 
 def _times(report: Json) -> str:
