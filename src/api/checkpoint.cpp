@@ -129,12 +129,19 @@ checkpoint::Request read_request(Optimizer& optimizer, const muon_checkpoint_des
 }
 
 // Only a failing device stops a load once it has begun to write, and the state is then a mixture.
+// So it is if the step counts cannot follow the tensors.
 void load(Optimizer& optimizer, const checkpoint::Request& request,
           const checkpoint::Peers& peers) {
+  bool written = false;
   try {
-    optimizer.stepper().set_counts(checkpoint::load(request, peers));
+    const std::vector<int64_t> counts = checkpoint::load(request, peers);
+    written = true;
+    optimizer.stepper().set_counts(counts);
   } catch (const Error& error) {
-    if (error.status() == MUON_ERROR_DEVICE) optimizer.failure().raise(error);
+    if (written || error.status() == MUON_ERROR_DEVICE) optimizer.failure().raise(error);
+    throw;
+  } catch (...) {
+    if (written) optimizer.failure().raise_current();
     throw;
   }
 }

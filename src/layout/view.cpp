@@ -94,7 +94,9 @@ Cuts cut_sections(const View& view, int64_t rows) {
 
 Cuts cut_rows(const View& view, int64_t rows) {
   if (view.groups < 0) refuse("the view has ", view.groups, " query groups");
-  if (view.heads < 0 || view.heads > MUON_MAX_BOXES) refuse("the view has ", view.heads, " heads");
+  if (view.heads < 0 || view.heads > MUON_MAX_BOXES) {
+    refuse("the view has ", view.heads, " heads; it may have 0 to ", int32_t{MUON_MAX_BOXES});
+  }
   if (!view.sections.empty()) {
     if (view.heads > 0) refuse("a view has either heads or sections, not both");
     return cut_sections(view, rows);

@@ -59,6 +59,11 @@ void Flight::settle() {
     trace_run(*optimizer_->context(), *run_, spans);
     if (refusal_.error) throw Error(*refusal_.error);
     conclude(run_->completion->result(), spans);
+  } catch (const std::bad_alloc&) {
+    // The work may have happened, and a caller who took the error to mean otherwise would repeat
+    // it.
+    optimizer_->failure().raise_current();
+    error_.raise_current();
   } catch (...) {
     error_.raise_current();
   }
