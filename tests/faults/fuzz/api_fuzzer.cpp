@@ -139,13 +139,24 @@ class Client {
     inspect("set_workspace", muon_optimizer_set_workspace(optimizer_, memory, bytes));
   }
 
+  // Then the groups decide how many sums a step has, and a rank that refuses its groups leaves the
+  // others waiting for the timeout.
+  bool sums_gram_matrices() {
+    muon_matrix_info info;
+    muon_matrix_info_init(&info, sizeof info);
+    for (int32_t matrix = 0; muon_optimizer_get_matrix(optimizer_, matrix, &info) == MUON_OK; ++matrix) {
+      if (info.strategy == MUON_STRATEGY_DISTRIBUTED_GRAM) return true;
+    }
+    return false;
+  }
+
   muon_step_desc random_step() {
     input_.begin_call(true);
     auto desc = initial(input_, muon_step_desc_init);
     desc.nonfinite = input_.field(input_.below(3));
     desc.loss_scale = input_.field(input_.pick({0.0, 128.0}));
     desc.max_grad_norm = input_.field(input_.pick({0.0, 0.0, 0.0, 1.0}));
-    if (input_.one_in(4)) {
+    if (input_.one_in(4) && !sums_gram_matrices()) {
       desc.groups =
           input_.array(std::vector{random_group(input_, false), random_group(input_, true)});
       desc.num_groups = input_.length(2);
