@@ -40,4 +40,17 @@ struct VersionedTensor {
   Tensor tensor;
 };
 
+// A capsule named "dlpack_exchange_api", which an array's type may offer. Its calls return 0 or set
+// a Python exception.
+struct ExchangeApi {
+  uint32_t major;
+  uint32_t minor;
+  void* previous_api;
+  void* allocate;
+  void* export_managed;
+  void* import_managed;
+  int (*describe)(void* array, Tensor* tensor);  // Optional. It lends the sizes only briefly.
+  int (*current_stream)(int32_t device_type, int32_t device_index, void** stream);
+};
+
 }  // namespace meshmuon::dlpack

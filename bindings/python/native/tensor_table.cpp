@@ -1,24 +1,18 @@
 #include "tensor_table.hpp"
 
+#include <algorithm>
 #include <string_view>
-#include <type_traits>
 #include <utility>
-
-#include "dlpack.hpp"
 
 namespace meshmuon {
 namespace {
-
-static_assert(std::is_same_v<Py_ssize_t, int64_t>, "a buffer's shape is passed on as it is");
 
 constexpr std::array kRoleNames = {"weight",   "gradient",      "momentum",
                                    "variance", "master weight", "update",
                                    "logits",   "full weight",   "full gradient"};
 constexpr const char* kSupportedTypes = "; use float32, bfloat16 or float16";
+constexpr const char* kTooManyDimensions = "has more dimensions than the library takes";
 constexpr const char* kReadOnly = "is read-only, but this call writes to it";
-
-// A scalar has no sizes, but a null shape would mean "as expected" and go unchecked.
-constexpr int64_t kNoSizes = 0;
 
 muon_dtype dtype_of_format(std::string_view format) {
   if (format.size() == 2 && std::string_view("@=<").find(format[0]) != std::string_view::npos) {
@@ -71,10 +65,11 @@ bool has_elements(const muon_tensor& tensor) {
 
 }  // namespace
 
-TensorTable::TensorTable(muon_device device, int32_t device_index, PyObject* names,
+TensorTable::TensorTable(muon_device device, int32_t device_index, void* stream, PyObject* names,
                          PyObject* exporter)
     : device_(device),
       device_index_(device_index),
+      stream_(stream),
       names_(Py_NewRef(names)),
       exporter_(Py_NewRef(exporter)) {}
 
@@ -82,7 +77,6 @@ void TensorTable::add(int32_t param, muon_role role, PyObject* array, bool writa
   if (array == Py_None) return;
   muon_tensor tensor{.struct_size = sizeof(muon_tensor), .param = param, .role = role};
   if (!borrow(array, writable, tensor)) return;
-  if (tensor.ndim == 0) tensor.shape = &kNoSizes;
   // The library would take this for a tensor left out, and skip the parameter in silence.
   if (tensor.data == nullptr && has_elements(tensor)) {
     refuse(PyExc_ValueError, tensor, "has no memory of its own");
@@ -100,9 +94,36 @@ void TensorTable::add_all(muon_role role, PyObject* arrays, bool writable) {
   }
 }
 
+// The quickest way to read an array. It orders no streams, so it serves only the producer's own.
+const dlpack::ExchangeApi* TensorTable::exchange_api_of(PyTypeObject* type) {
+  auto* object = reinterpret_cast<PyObject*>(type);
+  if (object == last_type_.get()) return last_api_;
+  last_type_.reset(Py_NewRef(object));
+  const Object capsule(PyObject_GetAttrString(object, "__dlpack_c_exchange_api__"));
+  const auto* api = static_cast<const dlpack::ExchangeApi*>(
+      capsule ? PyCapsule_GetPointer(capsule.get(), "dlpack_exchange_api") : nullptr);
+  bool usable = api != nullptr && api->major == 1 && api->describe != nullptr;
+  if (usable && device_ == MUON_DEVICE_CUDA) {
+    void* stream = nullptr;
+    usable = api->current_stream(dlpack::kCuda, device_index_, &stream) == 0 && stream == stream_;
+  }
+  PyErr_Clear();
+  last_api_ = usable ? api : nullptr;
+  return last_api_;
+}
+
 bool TensorTable::borrow(PyObject* array, bool writable, muon_tensor& tensor) {
-  if (PyCapsule_CheckExact(array))
+  if (const auto* api = exchange_api_of(Py_TYPE(array))) {
+    dlpack::Tensor source{};
+    if (api->describe(array, &source) == 0) {
+      return borrow_described(Object(Py_NewRef(array)), source, tensor);
+    }
+    PyErr_Clear();
+    return refuse(PyExc_TypeError, tensor, "is not a dense array with memory of its own");
+  }
+  if (PyCapsule_CheckExact(array)) {
     return borrow_capsule(Object(Py_NewRef(array)), writable, tensor);
+  }
   if (PyObject_CheckBuffer(array) != 0) {
     if (Object view{PyMemoryView_FromObject(array)}) {
       return borrow_buffer(std::move(view), MUON_DTYPE_DEFAULT, writable, tensor);
@@ -137,20 +158,18 @@ bool TensorTable::borrow_buffer(Object view, muon_dtype dtype, bool writable, mu
     return refuse(PyExc_TypeError, tensor, describe_format(buffer.format) + kSupportedTypes);
   }
   if (writable && buffer.readonly != 0) return refuse(PyExc_ValueError, tensor, kReadOnly);
-  if (buffer.ndim > MUON_MAX_DIMS) {
-    return refuse(PyExc_ValueError, tensor,
-                  "has more than " + std::to_string(MUON_MAX_DIMS) + " dimensions");
-  }
+  if (buffer.ndim > MUON_MAX_DIMS) return refuse(PyExc_ValueError, tensor, kTooManyDimensions);
 
-  auto& strides = strides_.emplace_back();
+  auto& [shape, strides] = sizes_.emplace_back();
   for (int dim = 0; dim < buffer.ndim; ++dim) {
     if (buffer.suboffsets != nullptr || buffer.strides[dim] % buffer.itemsize != 0) {
       return refuse(PyExc_ValueError, tensor, "has strides that are not whole elements");
     }
+    shape[dim] = buffer.shape[dim];
     strides[dim] = buffer.strides[dim] / buffer.itemsize;
   }
   tensor.data = buffer.buf;
-  tensor.shape = buffer.shape;
+  tensor.shape = shape.data();
   tensor.strides = strides.data();
   tensor.ndim = buffer.ndim;
   borrowed_.push_back(std::move(view));
@@ -175,20 +194,29 @@ bool TensorTable::borrow_capsule(Object capsule, bool writable, muon_tensor& ten
   } else if (kind != "dltensor") {
     return refuse(PyExc_TypeError, tensor, "is a capsule that holds no DLPack tensor");
   }
+  return borrow_described(std::move(capsule), *source, tensor);
+}
 
-  if (!is_on(*source, device_, device_index_)) {
+bool TensorTable::borrow_described(Object owner, const dlpack::Tensor& source,
+                                   muon_tensor& tensor) {
+  if (!is_on(source, device_, device_index_)) {
     return refuse(PyExc_ValueError, tensor,
-                  misplaced(source->device_type, source->device_index, device_, device_index_));
+                  misplaced(source.device_type, source.device_index, device_, device_index_));
   }
-  tensor.dtype = dtype_of(*source);
+  tensor.dtype = dtype_of(source);
   if (tensor.dtype == MUON_DTYPE_DEFAULT) {
-    return refuse(PyExc_TypeError, tensor, describe_type(*source) + kSupportedTypes);
+    return refuse(PyExc_TypeError, tensor, describe_type(source) + kSupportedTypes);
   }
-  if (source->data != nullptr) tensor.data = static_cast<char*>(source->data) + source->byte_offset;
-  tensor.shape = source->shape;
-  tensor.strides = source->strides;
-  tensor.ndim = source->ndim;
-  borrowed_.push_back(std::move(capsule));
+  if (source.ndim > MUON_MAX_DIMS) return refuse(PyExc_ValueError, tensor, kTooManyDimensions);
+
+  auto& [shape, strides] = sizes_.emplace_back();
+  std::copy_n(source.shape, source.ndim, shape.begin());
+  if (source.strides != nullptr) std::copy_n(source.strides, source.ndim, strides.begin());
+  if (source.data != nullptr) tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  tensor.shape = shape.data();
+  tensor.strides = source.strides != nullptr ? strides.data() : nullptr;
+  tensor.ndim = source.ndim;
+  borrowed_.push_back(std::move(owner));
   return true;
 }
 

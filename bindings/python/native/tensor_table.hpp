@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "dlpack.hpp"
 #include "object.hpp"
 
 namespace meshmuon {
@@ -18,7 +19,8 @@ class TensorTable {
  public:
   // `names` gives each parameter's name, for messages. `exporter` is called with any array that is
   // neither a buffer nor a DLPack capsule, and returns one of those, or (buffer, muon_dtype).
-  TensorTable(muon_device device, int32_t device_index, PyObject* names, PyObject* exporter);
+  TensorTable(muon_device device, int32_t device_index, void* stream, PyObject* names,
+              PyObject* exporter);
 
   // Borrows one array, unless it is None.
   void add(int32_t param, muon_role role, PyObject* array, bool writable);
@@ -31,19 +33,29 @@ class TensorTable {
 
 #ifndef SWIG
  private:
+  struct Sizes {
+    std::array<int64_t, MUON_MAX_DIMS> shape;
+    std::array<int64_t, MUON_MAX_DIMS> strides;
+  };
+
+  const dlpack::ExchangeApi* exchange_api_of(PyTypeObject* type);
   bool borrow(PyObject* array, bool writable, muon_tensor& tensor);
   bool borrow_buffer(Object view, muon_dtype dtype, bool writable, muon_tensor& tensor);
   bool borrow_capsule(Object capsule, bool writable, muon_tensor& tensor);
+  bool borrow_described(Object owner, const dlpack::Tensor& source, muon_tensor& tensor);
   bool refuse(PyObject* type, const muon_tensor& tensor, const std::string& fault) const;
 
   muon_device device_;
   int32_t device_index_;
+  void* stream_;
   Object names_;
   Object exporter_;
   std::vector<muon_tensor> tensors_;
   std::vector<Object> borrowed_;
-  // A buffer's strides count bytes, so these hold them in elements. A deque never moves them.
-  std::deque<std::array<int64_t, MUON_MAX_DIMS>> strides_;
+  std::deque<Sizes> sizes_;  // A deque never moves them.
+  // The latest answer of exchange_api_of, since a list's arrays are mostly of one type.
+  Object last_type_;
+  const dlpack::ExchangeApi* last_api_ = nullptr;
 #endif
 };
 

@@ -56,7 +56,9 @@ def new_table(device: str, names: Sequence[str], stream: int) -> Any:
     """An empty `TensorTable` for arrays on "cpu" or "cuda:N"."""
     kind, _, index = device.partition(":")
     value = capi.MUON_DEVICE_CUDA if kind == "cuda" else capi.MUON_DEVICE_CPU
-    return capi.TensorTable(value, int(index or 0), names, functools.partial(_export, stream))
+    return capi.TensorTable(
+        value, int(index or 0), stream, names, functools.partial(_export, stream)
+    )
 
 
 class _Lent:

@@ -424,6 +424,49 @@ def test_an_unshared_optimizer_goes_on_in_a_forked_child():
     assert_same(take_steps(optimizer, [2]), expected)
 
 
+def test_capsules_serve_where_pytorch_has_no_exchange_api(monkeypatch):
+    expected = take_steps(mixed(torch.bfloat16), [1, 2])
+    monkeypatch.setattr("meshmuon.torch.batch._HAS_EXCHANGE_API", False)
+    assert_same(take_steps(mixed(torch.bfloat16), [1, 2]), expected)
+
+
+class Wrapper(torch.Tensor):
+    """Holds its elements in an inner tensor, as float8 training weights do."""
+
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper.inner = inner
+        return wrapper
+
+    def __tensor_flatten__(self):
+        return ["inner"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise NotImplementedError
+
+
+def test_a_wrapper_subclass_is_updated_through_its_inner_tensor():
+    weight = Wrapper(tensor(4, 6))
+    take_steps(Muon([weight]), [1])
+    assert_same([weight.inner], take_steps(Muon([param(4, 6)]), [1]))
+
+
+def test_a_lazily_negated_gradient_keeps_its_sign():
+    weight = param(4, 6)
+    weight.grad = torch.complex(tensor(4, 6), -tensor(4, 6, seed=1)).conj().imag
+    assert weight.grad.is_neg()
+    Muon([weight]).step()
+    assert_same([weight], take_steps(Muon([param(4, 6)]), [1]))
+
+
+@pytest.mark.parametrize("make", [Wrapper, torch.Tensor.to_sparse, lambda x: x.to("meta")])
+def test_the_typed_layer_refuses_a_tensor_without_plain_memory(make):
+    optimizer = meshmuon.Optimizer([meshmuon.Param("w", (4, 6))])
+    with pytest.raises((TypeError, ValueError), match="w: the gradient"):
+        optimizer.step([tensor(4, 6)], [make(tensor(4, 6))])
+
+
 def test_the_typed_layer_takes_tensors():
     x = param(8, 20, dtype=torch.bfloat16)
     result = meshmuon.orthogonalize(x.T)

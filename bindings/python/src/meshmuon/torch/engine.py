@@ -3,28 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.dlpack import to_dlpack
 
 from ..groups import Group
 from ..optimizer import Optimizer
 from ..params import BucketConfig, Param
 from ..step import StepStats
-from . import tensors
+from .batch import Batch, Gatherer, Slot, States
 from .sharding import Ranks, Sharding
+from .tensors import naming
 
-States = MutableMapping[torch.Tensor, dict[str, Any]]
-
-MASTER_KEY = "master_weight"
-_MUON_KEYS = {"momenta": "momentum_buffer"}
-_ADAMW_KEYS = {"momenta": "exp_avg", "variances": "exp_avg_sq"}
-STATE_KEYS = (*_MUON_KEYS.values(), *_ADAMW_KEYS.values(), MASTER_KEY)
 _WORKSPACE_ALIGNMENT = 256
 
 
@@ -43,32 +37,6 @@ class Settings:
     plan: Mapping[str, Any]
 
 
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """A parameter, its description, and the keys of its state by the argument that takes each."""
-
-    tensor: torch.Tensor
-    param: Param
-    keys: Mapping[str, str]
-    counted: bool
-
-    @classmethod
-    def make(cls, tensor: torch.Tensor, param: Param, rule: Group) -> Slot:
-        adamw = rule.algorithm == "adamw"
-        keys = dict(_ADAMW_KEYS if adamw else _MUON_KEYS)
-        if param.master_weights:
-            keys["masters"] = MASTER_KEY
-        return cls(tensor, param, keys, adamw or rule.momentum_form == "bias_corrected")
-
-
-@dataclass
-class Batch:
-    """What a step borrows, and the tensors that it will write."""
-
-    arrays: dict[str, list[Any]]
-    written: list[torch.Tensor]
-
-
 class Engine:
     """Creating one is collective over `ranks`. It keeps no pointer from one step to the next."""
 
@@ -80,11 +48,10 @@ class Engine:
         device: torch.device,
         settings: Settings,
     ) -> None:
-        self._slots = slots
+        self._gatherer = Gatherer(slots, settings.state_dtype)
         self._mesh = ranks.mesh
         self._device = device
         self._settings = settings
-        self._roles = sorted({role for slot in slots for role in slot.keys})
         # A generator, so that the other ranks hear of an error in it.
         params = (_placed(slot, ranks, settings.sharding) for slot in slots)
         buckets = _buckets_among(settings.buckets, [slot.param.name for slot in slots])
@@ -98,48 +65,15 @@ class Engine:
         """Finds this step's tensors, and makes any state that is missing."""
         if not self._has_workspace:
             self._lend_workspace()
-        count = len(self._slots)
-        arrays: dict[str, list[Any]] = {
-            role: [None] * count for role in ("weights", "grads", *self._roles)
-        }
-        weights, grads = arrays["weights"], arrays["grads"]
-        written: list[torch.Tensor] = []
-        local, local_grad = tensors.local, tensors.local_grad
-        for index, slot in enumerate(self._slots):
-            tensor = slot.tensor
-            grad = tensor.grad
-            if grad is None and not tensor.requires_grad:
-                continue
-            try:
-                state = states[tensor]
-                for role, key in slot.keys.items():
-                    if key not in state:
-                        state[key] = tensors.zeros_like(tensor, self._state_dtype(tensor, key))
-                    arrays[role][index] = to_dlpack(local(state[key]))
-                weight = local(tensor)
-                weights[index] = to_dlpack(weight)
-                if grad is not None:
-                    grads[index] = to_dlpack(local_grad(tensor, grad))
-                    written += (tensor,) if weight is tensor else (tensor, weight)
-            except (TypeError, ValueError, RuntimeError, BufferError) as error:
-                error.args = (f"{slot.param.name}: {error}",)
-                raise
-        if logits:
-            given = (logits.get(slot.tensor) for slot in self._slots)
-            arrays["logits"] = [
-                None if value is None else to_dlpack(value.detach().float().contiguous())
-                for value in given
-            ]
+        batch = self._gatherer.gather(states, logits)
         self._counts.adopt(states)
-        return Batch(arrays, written)
+        return batch
 
     def step(
         self, batch: Batch, rules: Sequence[Group], rates: Sequence[float], *, probe: bool
     ) -> StepStats | None:
         """`probe` marks a first step at a learning rate of 0, which may only be after the state."""
-        threads = torch.get_num_threads()
-        if threads != self._mesh.num_threads:
-            self._mesh.num_threads = threads
+        self._mesh.num_threads = torch.get_num_threads()
         options = self._options(batch, rules, rates)
         try:
             if self._device.type == "cuda" and not (probe or self._settings.synchronize):
@@ -173,11 +107,6 @@ class Engine:
             options["stream"] = torch.cuda.current_stream(self._device).cuda_stream
             options["graph"] = self._settings.cuda_graph
         return options
-
-    def _state_dtype(self, tensor: torch.Tensor, key: str) -> torch.dtype:
-        if tensor.dtype not in tensors.DTYPES:
-            raise TypeError(f"it is {tensor.dtype}; use float32, bfloat16 or float16")
-        return torch.float32 if key == MASTER_KEY else self._settings.state_dtype or tensor.dtype
 
     def _lend_workspace(self) -> None:
         """It comes from PyTorch, whose cache may hold all the device's memory by the first step."""
@@ -230,10 +159,8 @@ class StepCounts:
 
 
 def _placed(slot: Slot, ranks: Ranks, sharding: Sharding) -> Param:
-    try:
+    with naming(slot.param.name):
         return sharding.place(slot.tensor, slot.param, ranks)
-    except ValueError as error:
-        raise ValueError(f"{slot.param.name}: {error}") from error
 
 
 def matcher(names: Iterable[str]) -> Callable[[str], bool]:

@@ -18,8 +18,9 @@ from ..groups import Coefficients, Group
 from ..params import BucketConfig, MatrixView, OwnerPolicy, Param
 from ..step import StepStats
 from . import routing, rules, tensors
+from .batch import MASTER_KEY, STATE_KEYS, Batch, Slot
 from .connection import connect
-from .engine import MASTER_KEY, STATE_KEYS, Batch, Engine, Settings, Slot, matcher
+from .engine import Engine, Settings, matcher
 from .rules import ParamGroup
 from .sharding import Ranks, Sharding
 
@@ -290,7 +291,7 @@ class Muon(torch.optim.Optimizer):
             dtype = value.dtype if value.dtype in tensors.DTYPES else torch.float32
             dtype = torch.float32 if key == MASTER_KEY else self._settings.state_dtype or dtype
             if value is not current.get(key) or value.dtype != dtype:
-                with _naming(name), torch.no_grad():
+                with tensors.naming(name), torch.no_grad():
                     state[key] = tensors.copy_like(tensor, value, dtype)
         if "step" in state:
             state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
@@ -398,7 +399,7 @@ class Muon(torch.optim.Optimizer):
                 ranks = self._settings.sharding.ranks_of(tensor)
                 if id(tensor) not in seen and ranks is not None:
                     param = self._describe(name, tensor, index, group)
-                    with _naming(name):
+                    with tensors.naming(name):
                         scope = (ranks, tensors.local(tensor).device)
                     scopes[scope].append(Slot.make(tensor, param, groups[index]))
                 seen.setdefault(id(tensor), name)
@@ -443,15 +444,6 @@ def _named(index: int, group: ParamGroup) -> Iterator[tuple[str, torch.Tensor]]:
     if len(names) != len(params):
         names = [f"group{index}.param{position}" for position in range(len(params))]
     return zip(names, params, strict=True)
-
-
-@contextlib.contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        error.args = (f"{name}: {error}",)
-        raise
 
 
 def _warn_of_skips(stats: StepStats) -> None:

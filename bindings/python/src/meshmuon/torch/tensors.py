@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
@@ -10,8 +12,19 @@ import torch
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_OR_NONE = {*_PLAIN_TYPES, type(None)}
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Starts the message of an error with the parameter's name."""
+    try:
+        yield
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        error.args = (f"{name}: {error}",)
+        raise
 
 
 def dtensors() -> Any:
@@ -26,7 +39,7 @@ def is_dtensor(tensor: Any) -> TypeGuard[DTensor]:
 
 def local(tensor: Any) -> torch.Tensor:
     """The ordinary tensor that holds this rank's elements."""
-    while type(tensor) not in PLAIN_TYPES:
+    while type(tensor) not in _PLAIN_TYPES:
         if hasattr(tensor, "_local_tensor"):
             tensor = tensor._local_tensor
         elif hasattr(tensor, "trigger_wait"):  # The result of a collective that may still run.
@@ -38,6 +51,17 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor
 
 
+def all_local(tensors: list[Any]) -> list[Any]:
+    """`local` of each tensor that is not None."""
+    if set(map(type, tensors)) <= _PLAIN_OR_NONE:
+        return tensors
+    dtensor = getattr(dtensors(), "DTensor", None)
+    tensors = [tensor._local_tensor if type(tensor) is dtensor else tensor for tensor in tensors]
+    if set(map(type, tensors)) <= _PLAIN_OR_NONE:
+        return tensors
+    return [None if tensor is None else local(tensor) for tensor in tensors]
+
+
 def _wrapped(tensor: Any) -> torch.Tensor:
     """What a wrapper such as a float8 training weight stands for, if that is one like tensor."""
     inner = [getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]]
@@ -47,20 +71,13 @@ def _wrapped(tensor: Any) -> torch.Tensor:
     return alike[0]
 
 
-def local_grad(param: Any, grad: Any) -> torch.Tensor:
-    """This rank's elements of a gradient, in its parameter's layout. Collective if they differ."""
-    if is_dtensor(param):
-        if not is_dtensor(grad):
-            raise TypeError("it is a DTensor, but its gradient is a plain tensor")
-        ours, theirs = param._spec, grad._spec
-        if theirs.mesh is not ours.mesh and theirs.mesh != ours.mesh:
-            raise ValueError(f"it is on {ours.mesh}, but its gradient is on {theirs.mesh}")
-        if theirs.placements != ours.placements:
-            grad = grad.redistribute(placements=ours.placements)
-    grad = local(grad)
-    if grad.layout is not torch.strided:
-        raise RuntimeError("Muon does not support sparse gradients")
-    return grad.resolve_neg() if grad.is_neg() else grad
+def grad_like(param: Any, grad: Any) -> Any:
+    """A DTensor's gradient in its parameter's layout. Collective if it was in another."""
+    if not is_dtensor(grad):
+        raise TypeError("it is a DTensor, but its gradient is a plain tensor")
+    if grad.device_mesh != param.device_mesh:
+        raise ValueError(f"it is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
+    return grad.redistribute(placements=param.placements)
 
 
 def zeros_like(param: Any, dtype: torch.dtype) -> torch.Tensor:
