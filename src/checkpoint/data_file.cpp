@@ -43,8 +43,8 @@ std::string make_header(const std::string& name, const std::vector<OutputTensor>
     offset = end;
   }
   const int64_t chunks = ceil_div(offset, kChunkBytes);
-  header += header_entry(kChecksumsKey, "U8", {chunks, kWordBytes}, offset,
-                         offset + chunks * kWordBytes);
+  header +=
+      header_entry(kChecksumsKey, "U8", {chunks, kWordBytes}, offset, offset + chunks * kWordBytes);
   header += '}';
   header.resize(round_up(std::ssize(header), kWordBytes), ' ');
   if (std::ssize(header) > kMaxHeaderBytes) {

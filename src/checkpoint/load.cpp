@@ -1,4 +1,5 @@
-// A load stages all that this rank needs in host memory, and applies it once every rank has done so.
+// A load stages all that this rank needs in host memory, and applies it once every rank has done
+// so.
 #include <algorithm>
 #include <map>
 #include <optional>

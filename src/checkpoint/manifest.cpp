@@ -148,11 +148,10 @@ void check_pieces(const ParamRecord& param) {
 }
 
 std::string to_text(const Manifest& manifest) {
-  const std::string rest =
-      concat(" \"format\": \"", kFormatName, "\",\n \"version\": ", kFormatVersion,
-             ",\n \"id\": \"", manifest.id, "\",\n \"files\": [",
-             join(manifest.files, ",", file_text), "],\n \"params\": {",
-             join(manifest.params, ",", param_text), "}}\n");
+  const std::string rest = concat(
+      " \"format\": \"", kFormatName, "\",\n \"version\": ", kFormatVersion, ",\n \"id\": \"",
+      manifest.id, "\",\n \"files\": [", join(manifest.files, ",", file_text), "],\n \"params\": {",
+      join(manifest.params, ",", param_text), "}}\n");
   std::string text = first_line(rest) + rest;
   if (std::ssize(text) > kMaxManifestBytes) {
     refuse("the manifest would have ", text.size(), " bytes; the limit is ", kMaxManifestBytes);

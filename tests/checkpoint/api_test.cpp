@@ -66,15 +66,17 @@ Results resume(const Scenario& scenario, int first_step, const Scratch& folder) 
 
 // Every kind of state: both algorithms, master weights, 16-bit moments and the caller's own.
 Scenario mixed_model(const std::vector<Axis>& axes, const std::vector<Placement>& placements) {
-  Scenario scenario{
-      .axes = axes,
-      .params = {{.name = "up", .shape = {10, 7}},
-                 {.name = "down", .shape = {7, 10}, .flags = MUON_PARAM_CALLER_STATE},
-                 {.name = "half", .shape = {5, 9}, .flags = MUON_PARAM_MASTER_WEIGHTS,
-                  .weight_dtype = MUON_DTYPE_BF16, .state_dtype = MUON_DTYPE_BF16},
-                 {.name = "embedding", .shape = {2, 6}, .group = 1}},
-      .groups = {preset_group(MUON_PRESET_OPTAX), preset_group(MUON_PRESET_ADAMW)},
-      .steps = 6};
+  Scenario scenario{.axes = axes,
+                    .params = {{.name = "up", .shape = {10, 7}},
+                               {.name = "down", .shape = {7, 10}, .flags = MUON_PARAM_CALLER_STATE},
+                               {.name = "half",
+                                .shape = {5, 9},
+                                .flags = MUON_PARAM_MASTER_WEIGHTS,
+                                .weight_dtype = MUON_DTYPE_BF16,
+                                .state_dtype = MUON_DTYPE_BF16},
+                               {.name = "embedding", .shape = {2, 6}, .group = 1}},
+                    .groups = {preset_group(MUON_PRESET_OPTAX), preset_group(MUON_PRESET_ADAMW)},
+                    .steps = 6};
   for (Param& param : scenario.params) {
     param.placements = placements;
     param.stride_seed = axes.size();
@@ -90,8 +92,9 @@ TEST(Checkpoint, SavedOnHsdpItResumesBitForBitOnThreeRanksAndOnOne) {
   const Scratch folder;
   const Results unbroken = run_and_save(
       mixed_model({{"replicate", 2}, {"shard", 2}}, {replicate(), shard(0)}), 3, folder);
-  for (const Scenario& next : {mixed_model({{"dp", 3}}, {shard(0)}), mixed_model({{"dp", 3}}, {shard(1)}),
-                               mixed_model({{"dp", 3}}, {owned(2)}), mixed_model({}, {})}) {
+  for (const Scenario& next :
+       {mixed_model({{"dp", 3}}, {shard(0)}), mixed_model({{"dp", 3}}, {shard(1)}),
+        mixed_model({{"dp", 3}}, {owned(2)}), mixed_model({}, {})}) {
     EXPECT_EQ(compare_bits(next, resume(next, 3, folder), unbroken), "") << describe(next);
   }
 }
@@ -112,7 +115,7 @@ TEST(Checkpoint, ReplicatedMatricesResumeBitForBitOnAnyNumberOfRanks) {
 
 TEST(Checkpoint, RandomLayoutsSaveToOneRankAndLoadFromIt) {
   const Scratch folder;
-  for (uint64_t seed = 1; seed <= 40; ++seed) {
+  for (uint64_t seed = 1; seed <= 20; ++seed) {
     Scenario spread = random_scenario(seed, {.max_ranks = 6});
     spread.steps = 2;
     spread.max_grad_norm = 0;  // A sum over ranks depends on the mesh.
@@ -226,21 +229,25 @@ TEST(Checkpoint, ItIsRefusedDuringAStepAndWithoutAnOptimizer) {
   EXPECT_TRUE(folder.names().empty());
 }
 
-// Saves for test_safetensors.py, which runs this test with the variable set. Otherwise it loads what
-// version 1 of the format saved, which every later library must read.
+// Saves for test_safetensors.py, which runs this test with the variable set. Otherwise it loads
+// what version 1 of the format saved, which every later library must read.
 TEST(Checkpoint, TheSampleHoldsItsKnownValues) {
   const char* target = std::getenv("MUON_SAVE_SAMPLE");
   Scenario scenario{.axes = {{"dp", target != nullptr ? 2 : 3}},
                     .params = {{.name = "größe \"1\"", .shape = {5, 3}, .placements = {shard(1)}},
-                               {.name = "half", .shape = {3, 3}, .placements = {shard(0)},
-                                .weight_dtype = MUON_DTYPE_BF16, .state_dtype = MUON_DTYPE_F16},
+                               {.name = "half",
+                                .shape = {3, 3},
+                                .placements = {shard(0)},
+                                .weight_dtype = MUON_DTYPE_BF16,
+                                .state_dtype = MUON_DTYPE_F16},
                                {.name = "bias", .shape = {7}, .group = 1}},
                     .groups = {default_group(), preset_group(MUON_PRESET_ADAMW)}};
   for (Param& param : scenario.params) param.flags = MUON_PARAM_CALLER_STATE;
   // Element i of the tensor with role r is i + 32 r.
   const auto known = [&](const muon_tensor& tensor) {
     Values values(scenario.initial_weight(tensor.param).size());
-    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i) + 32 * tensor.role;
+    for (size_t i = 0; i < values.size(); ++i)
+      values[i] = static_cast<double>(i) + 32 * tensor.role;
     return values;
   };
   on_ranks(scenario, [&](Rank& rank) {

@@ -24,8 +24,9 @@ class Damage : public testing::Test {
     std::string rest = original_manifest();
     rest.erase(0, rest.find('\n') + 1);
     rest.replace(rest.find(from), from.size(), to);
-    folder.write(kManifestName, R"({"checksum": ")" +
-                                    checkpoint::to_hex(checkpoint::checksum(rest)) + "\",\n" + rest);
+    folder.write(
+        kManifestName,
+        R"({"checksum": ")" + checkpoint::to_hex(checkpoint::checksum(rest)) + "\",\n" + rest);
   }
 
   const std::string& original_manifest() {

@@ -137,8 +137,8 @@ TEST(Durability, NewFoldersAreSyncedInTheirParents) {
   }
   order.resize(4);
   const std::string top = std::filesystem::path(scratch.path()).filename();
-  EXPECT_EQ(order,
-            (std::vector<std::string>{"mkdir outer", "fsync " + top, "mkdir inner", "fsync outer"}));
+  EXPECT_EQ(order, (std::vector<std::string>{"mkdir outer", "fsync " + top, "mkdir inner",
+                                             "fsync outer"}));
 }
 
 TEST(Durability, InterruptedAndShortCallsAreResumed) {

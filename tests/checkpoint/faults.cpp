@@ -47,8 +47,8 @@ ssize_t intercept(const std::string& name, const std::string& path, size_t bytes
     errno = EINTR;
     return interrupted ? -1 : real(std::min<size_t>(bytes, 37));
   }
-  const bool needs_space = name == "write" || name == "create" || name == "mkdir" ||
-                           name == "rename" || name == "fsync";
+  const bool needs_space =
+      name == "write" || name == "create" || name == "mkdir" || name == "rename" || name == "fsync";
   const bool hit = state.fault == Fault::kFullDisk
                        ? index >= state.at && needs_space
                        : state.fault != Fault::kNone && index == state.at;

@@ -27,11 +27,14 @@ TEST(Format, JsonStringsAreDecoded) {
 }
 
 TEST(Format, InvalidJsonIsRefused) {
-  for (const char* text :
-       {"",        "{",      "[1,]",   "{\"a\":1,}", "{a:1}",  "[1 2]",       "01",
-        "1.",      "-",      "1e",     "+1",         "nul",    "NaN",         "{} {}",
-        "\"a",     "\"\n\"", "\"\\x\"", "\"\\u12\"", "\"\xff\"", "\"\\ud800\"", "\"\\udc00\\udc00\"",
-        "\"\\u-123\""}) {
+  for (const char* text : {"",           "{",           "[1,]",
+                           "{\"a\":1,}", "{a:1}",       "[1 2]",
+                           "01",         "1.",          "-",
+                           "1e",         "+1",          "nul",
+                           "NaN",        "{} {}",       "\"a",
+                           "\"\n\"",     "\"\\x\"",     "\"\\u12\"",
+                           "\"\xff\"",   "\"\\ud800\"", "\"\\udc00\\udc00\"",
+                           "\"\\u-123\""}) {
     EXPECT_THROW(Json::parse(text), Error) << text;
   }
   EXPECT_THROW(Json::parse(std::string(1000000, '[')), Error);

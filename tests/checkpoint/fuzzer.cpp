@@ -1,6 +1,6 @@
-// Feeds the loader a folder made from the input, which is a manifest, a line "--", and a safetensors
-// header. Checksums would stop nearly every mutation at the door, so they are made to match: the
-// manifest gets its first line, and its $BYTES and $SUM are filled in.
+// Feeds the loader a folder made from the input, which is a manifest, a line "--", and a
+// safetensors header. Checksums would stop nearly every mutation at the door, so they are made to
+// match: the manifest gets its first line, and its $BYTES and $SUM are filled in.
 #include <array>
 #include <cstdlib>
 #include <cstring>
@@ -41,7 +41,8 @@ bool load_input(std::string_view input) {
   std::string manifest(input.substr(0, split));
   fill_in(manifest, "$BYTES", std::to_string(file.size()));
   fill_in(manifest, "$SUM", to_hex(checksum(header)));
-  folder.write(kManifestName, R"({"checksum": ")" + to_hex(checksum(manifest)) + "\",\n" + manifest);
+  folder.write(kManifestName,
+               R"({"checksum": ")" + to_hex(checksum(manifest)) + "\",\n" + manifest);
   folder.write("muon-0123456789abcdef-00000.safetensors", file);
 
   std::array<float, 12> values{};

@@ -165,7 +165,8 @@ TEST(Reshard, AValueThatTheNewTypeCannotHoldIsRefused) {
   store_element(saved.requests[0].params[0].tensors[0].blocks[0].data, Dtype::kF32, 1, 70000.0F);
   ASSERT_EQ(saved.save(), kOk);
   Job narrow({{"w", {2}, sharded({2}, 0, 2), {"momentum"}, Dtype::kF16}}, folder.path(), 0);
-  EXPECT_TRUE(failed_with(narrow.load(), MUON_ERROR_INVALID_ARGUMENT, "70000 is too large for fp16"));
+  EXPECT_TRUE(
+      failed_with(narrow.load(), MUON_ERROR_INVALID_ARGUMENT, "70000 is too large for fp16"));
   EXPECT_TRUE(narrow.holds(0));
 }
 

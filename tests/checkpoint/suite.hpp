@@ -31,7 +31,8 @@ inline testing::AssertionResult failed_with(const Outcome& outcome, muon_status 
   return testing::AssertionFailure() << "got " << outcome.status << ": " << outcome.message;
 }
 
-// The version in a small model's checkpoint; or 0 if it cannot be loaded, and -1 if it is a mixture.
+// The version in a small model's checkpoint; or 0 if it cannot be loaded, and -1 if it is a
+// mixture.
 inline int saved_version(const std::string& path) {
   Job job(small_model(1), path, 0);
   if (job.load() != kOk) return 0;

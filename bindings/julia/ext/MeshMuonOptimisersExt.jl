@@ -4,11 +4,12 @@ using MeshMuon
 using MeshMuon: Group
 using Optimisers: Optimisers
 
-struct Rule{Eta,Lambda,Mu,Ratio} <: Optimisers.AbstractRule
-    eta::Eta
-    lambda::Lambda
-    mu::Mu
-    adamw_ratio::Ratio
+# The types are fixed because `adjust!` must get back the same type, whatever number it is given.
+struct Rule <: Optimisers.AbstractRule
+    eta::Float64
+    lambda::Float64
+    mu::Float64
+    adamw_ratio::Float64
     options::NamedTuple
     adamw::NamedTuple
     use_muon::Function

@@ -175,10 +175,14 @@ handle, whose work is to tell the other ranks; that is seen through before the e
 function start_work(describe::Function, refusal::Function, entry::Function, wait::Function,
                     destroy::Function, owner::Resource, created::Ref)::Vector{Any}
     created[] = C_NULL
+    borrowed = Ref{Vector{Any}}()
     try
-        return call_collective(describe, refusal, entry, owner, created)
+        return call_collective(roots -> (borrowed[] = roots; describe(roots)), refusal, entry, owner, created)
     catch error
-        if !(error isa InterruptException) && created[] != C_NULL
+        if error isa InterruptException
+            # The work may yet start, with no handle to say when it ends.
+            Base.preserve_handle(borrowed)
+        elseif created[] != C_NULL
             on_worker(() -> (wait(created[]); destroy(created[])))
         end
         rethrow()

@@ -43,7 +43,7 @@ end
     _, fast = update(state, model, gradient)
     @test close_to(fast.weight, 4 * slow.weight) && close_to(fast.bias, 4 * slow.bias)
     adjust!(state; eta=0, lambda=0.5)
-    @test occursin("MuonRule(eta = 0, lambda = 0.5", repr(state))
+    @test occursin("MuonRule(eta = 0.0, lambda = 0.5", repr(state))
 end
 
 @testset "the state survives serialisation" begin
