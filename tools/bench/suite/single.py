@@ -1,0 +1,103 @@
+"""Rows for one rank."""
+
+from __future__ import annotations
+
+import statistics
+
+import torch
+
+import meshmuon
+
+from . import peers
+from .figures import Figure, times
+from .models import GPT2_BLOCK, SMALL_MANY, Model, Ours
+from .timing import Contender, alternate, race
+
+OURS = "MeshMuon, fp32"
+STANDARD = "standard iteration in PyTorch, fp32"
+NUMPY = "standard iteration in NumPy, fp32"
+SGEMM_SIDE = 2048
+
+
+def _beside_peers(model: Model, ours: Ours, rounds: int) -> dict[str, float]:
+    contenders: dict[str, Contender] = {
+        OURS: ours,
+        STANDARD: peers.Batched(model, peers.standard),
+        "dense Gram form in PyTorch, fp32": peers.Batched(model, peers.dense_gram),
+        "jitted optax, fp32": peers.Optax(model),
+        "torch.optim.Muon, bf16": peers.TorchMuon(model),
+        NUMPY: peers.Batched(model, peers.standard_in_numpy),
+    }
+    return race(contenders, model.weights, rounds)
+
+
+def _speedups(seconds: dict[str, float], standard: float | None, fastest: float) -> list[Figure]:
+    optimizers = min(value for name, value in seconds.items() if name not in (OURS, NUMPY))
+    return [
+        Figure(
+            "over the standard iteration in PyTorch",
+            seconds[STANDARD] / seconds[OURS],
+            "x",
+            standard,
+        ),
+        Figure("over the fastest in PyTorch or JAX", optimizers / seconds[OURS], "x", fastest),
+        Figure("over NumPy", seconds[NUMPY] / seconds[OURS], "x"),
+    ]
+
+
+def gpt2_block(threads: int, rounds: int) -> list[Figure]:
+    """A whole step on a GPT-2 block's four matrices, beside the peers."""
+    model = Model.random(GPT2_BLOCK)
+    seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
+    return times(seconds) + _speedups(seconds, standard=2.3, fastest=2.0)
+
+
+def small_many(threads: int, rounds: int) -> list[Figure]:
+    """A whole step on 512 small matrices, beside the batched peers."""
+    model = Model.random(SMALL_MANY)
+    seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
+    return times(seconds) + _speedups(seconds, standard=None, fastest=1.8)
+
+
+def rate(threads: int, rounds: int) -> list[Figure]:
+    """Newton-Schulz's useful arithmetic per second, beside a large sgemm's."""
+    ours = Ours(Model.random(GPT2_BLOCK), meshmuon.Mesh(num_threads=threads))
+    left, right, product = torch.randn(3, SGEMM_SIDE, SGEMM_SIDE)
+    seconds = alternate(
+        {
+            OURS: ours.step,
+            "PyTorch": lambda: torch.mm(left, right, out=product),
+            "NumPy": lambda: left.numpy().dot(right.numpy(), out=product.numpy()),
+        },
+        rounds,
+    )
+    products = statistics.median(stats.orthogonalize_seconds for stats in ours.stats)
+    own = ours.optimizer.rank_info(0).flops / products / 1e9
+    figures = [
+        Figure("Newton-Schulz on gpt2-block, one triangle counted", own, "GFLOP/s"),
+        Figure("  its share of the step", 100 * products / seconds.pop(OURS), "%"),
+    ]
+    for name, value in seconds.items():
+        sgemm = 2 * SGEMM_SIDE**3 / value / 1e9
+        figures.append(Figure(f"sgemm of side {SGEMM_SIDE} in {name}", sgemm, "GFLOP/s"))
+        figures.append(Figure(f"  Newton-Schulz's share of {name}'s", 100 * own / sgemm, "%"))
+    return figures
+
+
+def layers(threads: int, rounds: int) -> list[Figure]:
+    """Time and workspace for ten times the layers."""
+    mesh = meshmuon.Mesh(num_threads=threads)
+    few, many = (Ours(Model.random(GPT2_BLOCK * count), mesh) for count in (1, 10))
+    few.step()
+    many.step()
+    seconds = alternate({"1 gpt2-block": few.step, "10 gpt2-blocks": many.step}, min(rounds, 3))
+    sizes = [each.optimizer.info.workspace_bytes / 1e6 for each in (few, many)]
+    return [
+        *times(seconds),
+        Figure(
+            "ratio of times", seconds["10 gpt2-blocks"] / seconds["1 gpt2-block"], "x", most=10.5
+        ),
+        Figure("workspace of 1", sizes[0], "MB"),
+        Figure("workspace of 10", sizes[1], "MB"),
+        Figure("ratio of workspaces", sizes[1] / sizes[0], "x", most=1),
+    ]
