@@ -1,0 +1,94 @@
+"""A model of Megatron's own layers, and what lets Megatron's optimizers run without a GPU."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+from megatron.core.transformer import MegatronModule, TransformerConfig
+
+
+class CudaIsCpu(torch.overrides.TorchFunctionMode):
+    """Megatron allocates on "cuda", and tells a tensor's dtype by its CUDA type name."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        if func is torch.Tensor.cuda:
+            return args[0]
+        result = func(*args, **kwargs)
+        if func is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+
+@contextlib.contextmanager
+def without_a_gpu():
+    with (
+        mock.patch("torch.cuda.current_device", return_value="cpu"),
+        mock.patch("torch.cuda.synchronize"),
+        mock.patch("torch.cuda.is_current_stream_capturing", return_value=False),
+        CudaIsCpu(),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def parallel(tp):
+    parallel_state.initialize_model_parallel(tensor_model_parallel_size=tp)
+    try:
+        yield
+    finally:
+        parallel_state.destroy_model_parallel()
+
+
+class Model(MegatronModule):
+    def __init__(self, dtype):
+        config = TransformerConfig(
+            num_layers=1,
+            hidden_size=24,
+            num_attention_heads=8,
+            num_query_groups=4,
+            kv_channels=4,
+            tensor_model_parallel_size=parallel_state.get_tensor_model_parallel_world_size(),
+            use_cpu_initialization=True,
+            params_dtype=dtype,
+        )
+        super().__init__(config)
+        torch.manual_seed(0)
+        options = {"config": config, "init_method": config.init_method}
+        column, row = tensor_parallel.ColumnParallelLinear, tensor_parallel.RowParallelLinear
+        self.embedding = tensor_parallel.VocabParallelEmbedding(16, 24, **options)
+        self.embedding.weight.is_embedding_or_output_parameter = True
+        self.linear_qkv = column(24, 64, **options)
+        self.linear_fc1 = column(24, 80, bias=False, **options)
+        row_options = {"bias": False, "input_is_parallel": True, "skip_bias_add": False, **options}
+        self.linear_fc2 = row(80, 24, **row_options)
+        self.experts = row(16, 24, is_expert=True, **row_options)
+        self.router = torch.nn.Linear(24, 6, bias=False, dtype=dtype)
+
+
+def make_model(dtype=torch.float32, layer_wise=False):
+    """Wrapped as Megatron's training loop would."""
+    model, ddp = Model(dtype), DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+    layout = None
+    if layer_wise:
+        plan = configure_ddp_for_layer_wise_optimizer(
+            [model], ddp, use_layer_wise_distributed_optimizer=True
+        )
+        replicas = parallel_state.get_data_parallel_world_size()
+        params = list(model.parameters())
+        layout = plan(params, None, replicas, ddp, expert_data_parallel_world_size=replicas)
+    return DistributedDataParallel(model.config, ddp, model, full_param_layout=layout)
+
+
+def set_gradients(model, step):
+    """Replicas get the same gradient, and the shards of a weight different ones."""
+    tp_rank = parallel_state.get_tensor_model_parallel_rank()
+    for index, param in enumerate(model.parameters()):
+        shard = tp_rank if getattr(param, "tensor_model_parallel", False) else 0
+        generator = torch.Generator().manual_seed(1000 * step + 10 * index + shard)
+        param.main_grad.copy_(torch.randn(param.shape, generator=generator))
