@@ -32,6 +32,8 @@ Crew::Crew(std::vector<int32_t> shard_by_rank, std::shared_ptr<const Slices> sli
 std::span<const int32_t> Crew::holders(int32_t shard) const { return holders_[shard]; }
 
 std::span<const int32_t> Crew::holders(int32_t shard, int32_t slice) const {
+  // Planning asks this for every piece of every matrix, and most meshes are one slice.
+  if (slices_->size() == slices_->num_ranks()) return holders_[shard];
   const auto found = std::ranges::equal_range(
       holders_[shard], slice, {}, [&](int32_t rank) { return slices_->slice_of(rank); });
   return {found.begin(), found.end()};

@@ -86,7 +86,8 @@ class Meter {
   void add_traffic(const Job& job, const Crew& crew, int32_t worker, const Holding& holding) {
     const int64_t bytes = holding.elements * size_of(wire_);
     const auto replicas = crew.holders(holding.shard, job.site->slice);
-    const int32_t source = replicas[crew.replica_of(worker) % replicas.size()];
+    const int32_t source =
+        replicas[replicas.size() == 1 ? 0 : crew.replica_of(worker) % replicas.size()];
     if (source != worker) exchange(&Footprint::gather, source, worker, bytes);
 
     if (job.owner == kEveryHolder) {
