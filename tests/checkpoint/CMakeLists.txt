@@ -53,7 +53,6 @@ if(MUON_FUZZ_COMPILER)
     COMMAND "${MUON_FUZZ_COMPILER}" -std=c++20 -O0 -gline-tables-only
             -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=undefined
             "-I${PROJECT_SOURCE_DIR}" "-I${PROJECT_SOURCE_DIR}/include" ${includes}
-            "-DMUON_FUZZ_CORPUS=\"${CMAKE_CURRENT_SOURCE_DIR}/corpus\""
             -MD -MF fuzzer.d "${CMAKE_CURRENT_SOURCE_DIR}/fuzzer.cpp" -o "${fuzzer}"
     DEPENDS fuzzer.cpp ${sources}
     DEPFILE fuzzer.d

@@ -75,7 +75,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
 
 // A run from seeds that no longer load would explore next to nothing.
 extern "C" int LLVMFuzzerInitialize(int* /*argc*/, char*** /*argv*/) {
-  for (const auto& seed : std::filesystem::directory_iterator(MUON_FUZZ_CORPUS)) {
+  const auto corpus = std::filesystem::path(__FILE__).parent_path() / "corpus";
+  for (const auto& seed : std::filesystem::directory_iterator(corpus)) {
     std::ostringstream input;
     input << std::ifstream(seed.path()).rdbuf();
     if (!muon::checkpoint::fuzz::load_input(input.str())) std::abort();
