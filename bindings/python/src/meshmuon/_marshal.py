@@ -49,6 +49,7 @@ DTYPES = Choices(
     },
 )
 STRATEGIES = Choices.with_prefix("strategy", "MUON_STRATEGY_")
+NONFINITE = Choices.with_prefix("nonfinite", "MUON_NONFINITE_")
 OWNER_POLICIES = Choices.with_prefix("owner_policy", "MUON_OWNERS_")
 
 

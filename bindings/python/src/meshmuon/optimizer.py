@@ -15,6 +15,7 @@ from . import _arrays
 from ._arrays import Arrays
 from ._handle import Handle, Owner
 from ._marshal import (
+    NONFINITE,
     OWNER_POLICIES,
     Arena,
     Choices,
@@ -36,7 +37,6 @@ from .step import Step, StepStats
 
 Groups = Group | Sequence[Group]
 
-_NONFINITE = Choices.with_prefix("nonfinite", "MUON_NONFINITE_")
 _STATE_ROLES = Choices(
     "the state",
     {
@@ -397,7 +397,7 @@ class Optimizer(Handle):
             num_tensors=table.size(),
             loss_scale=loss_scale,
             max_grad_norm=max_grad_norm,
-            nonfinite=_NONFINITE(nonfinite or ("skip_param" if early else "skip_step")),
+            nonfinite=NONFINITE(nonfinite or ("skip_param" if early else "skip_step")),
             stream=address,
             flags=bool(early) * capi.MUON_STEP_EARLY
             | bool(graph) * capi.MUON_STEP_GRAPH

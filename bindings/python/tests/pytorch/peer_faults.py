@@ -22,7 +22,7 @@ from meshmuon.torch import Muon
 FOLDER = Path(sys.argv[1])
 RANKS, FAULTY = 3, 2
 # Faults that peers notice at once get a timeout that the test would not outlast.
-TIMEOUTS = {"stopped": 4, "late": 4, "absent": 4}
+TIMEOUTS = {"stopped": 5, "late": 5, "absent": 5}
 
 
 def attempt(call):
@@ -79,7 +79,9 @@ def rank_main(fault, rank):
             step_in_a_child(optimizer, fault)
     elif fault == "interrupted" and rank == 0:
         threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
-    seen = [attempt(optimizer.step), f"unchanged={torch.equal(weight.to_local(), before)}"]
+    # An absent rank makes no attempt, and so has made one fewer when all try again.
+    first = "away" if (fault, rank) == ("absent", FAULTY) else attempt(optimizer.step)
+    seen = [first, f"unchanged={torch.equal(weight.to_local(), before)}"]
     seen.append(attempt(optimizer.state_dict))
     (FOLDER / f"{fault}.{rank}").write_text("\n".join(seen))
 

@@ -198,6 +198,13 @@ def test_a_bad_step_names_the_parameter_and_changes_nothing():
         Muon([good], buckets=[BucketConfig("layers.*")]).step()
 
 
+def test_buckets_written_for_a_sharded_model_serve_an_unsharded_one():
+    buckets = [BucketConfig("w", name="ours", axes="shard", owners={"w": 3}), BucketConfig("v")]
+    optimizer = Muon([("w", param(4, 6))], buckets=buckets)
+    assert_same(take_steps(optimizer, [1]), take_steps(Muon([param(4, 6)]), [1]))
+    assert [bucket["name"] for bucket in optimizer.plans()[0]["buckets"]] == ["ours"]
+
+
 def test_state_exists_without_a_gradient_and_nothing_decays():
     used, unused, frozen = param(4, 6), param(4, 6), param(4, 6).requires_grad_(False)
     optimizer = Muon([used, unused, frozen])

@@ -116,6 +116,11 @@ def test_convolutions_go_to_muon_and_tables_norms_and_the_last_layer_do_not():
     assert not any("frozen" in entry.name for entry in route(Vision()))
 
 
+def test_a_normalised_weight_is_routed_by_its_layer():
+    layer = nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 8, 3))
+    assert muon_views(layer) == {"parametrizations.weight.original1": MatrixView(outputs=(0,))}
+
+
 def test_a_stack_of_blocks_has_no_head():
     blocks = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4)) for _ in range(2)))
     assert list(muon_views(blocks)) == ["0.0.weight", "1.0.weight"]

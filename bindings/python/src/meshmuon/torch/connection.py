@@ -6,9 +6,9 @@ failure leaves the model's process groups as they were. Only the ranks in it tak
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Sequence
@@ -20,15 +20,12 @@ import torch.distributed as dist
 
 from .._callbacks import Message
 from .._marshal import milliseconds
-from ..errors import PeerTimeoutError, TransportError
+from ..errors import MuonError, PeerTimeoutError, TransportError
 from ..mesh import Mesh, nccl_unique_id
 
 DEFAULT_TIMEOUT = 600.0
 _UNUSED_TAG = 1 << 30
 _POLL_SECONDS = 0.01
-
-# How many meshes this process has made over each set of ranks. Its peers count alike.
-_made: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
 def connect(
@@ -54,16 +51,17 @@ def connect(
         raise ValueError(f"this is rank {dist.get_rank()}, which is not among {list(ranks)}")
 
     rank = ranks.index(dist.get_rank())
-    store = _private_store(ranks)
-    if device.type == "cuda" and rank == 0:
-        store.set("nccl_id", nccl_unique_id())
+    wait = timedelta(seconds=seconds)
     try:
-        _meet(store, ranks, seconds)
-        if device.type == "cuda":
-            unique_id = store.get("nccl_id")
+        store = _meet(ranks, seconds)
+        if device.type == "cpu":
+            group = dist.ProcessGroupGloo(store, rank, len(ranks), wait)
         else:
-            group = dist.ProcessGroupGloo(store, rank, len(ranks), timedelta(seconds=seconds))
-    except PeerTimeoutError:
+            if rank == 0:
+                store.set("nccl_id", nccl_unique_id())
+            store.wait(["nccl_id"], wait)
+            unique_id = store.get("nccl_id")
+    except MuonError:
         raise
     except RuntimeError as error:
         raise TransportError(f"could not connect to ranks {list(ranks)}: {error}") from error
@@ -72,28 +70,47 @@ def connect(
     return Mesh.from_transport(GlooTransport(group, ranks), axes, rank=rank, **options)
 
 
-def _private_store(ranks: tuple[int, ...]) -> Any:
-    _made[ranks] += 1
+def _meet(ranks: tuple[int, ...], seconds: float) -> Any:
+    """Waits for every rank, and gives them a store that nothing else has used.
+
+    Ranks gather in the first numbered room that is open, and whoever leaves a room closes it. So
+    they find each other again however many attempts each has made.
+    """
+    deadline = time.monotonic() + seconds
     digest = hashlib.sha256(repr(ranks).encode()).hexdigest()[:16]
     # An elastic launcher's store outlives the ranks that it restarts.
     restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    prefix = f"meshmuon/{restart}/{digest}/{_made[ranks]}"
-    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-
-
-def _meet(store: Any, ranks: tuple[int, ...], seconds: float) -> None:
-    """Waits for every rank here, where Ctrl-C works and a missing one can be named."""
-    store.set(f"here/{dist.get_rank()}", "")
-    store.add("arrived", 1)
-    deadline = time.monotonic() + seconds
-    pause = _POLL_SECONDS
-    while store.add("arrived", 0) < len(ranks):
+    shared = dist.distributed_c10d._get_default_store()
+    missing = list(ranks)
+    for number in itertools.count():
+        room = dist.PrefixStore(f"meshmuon/{restart}/{digest}/{number}", shared)
+        if room.check(["closed"]):
+            continue
+        try:
+            if _fills(room, len(ranks), deadline):
+                return room
+        finally:
+            room.set("closed", "")
+        missing = [rank for rank in missing if not room.check([f"here/{rank}"])]
         if time.monotonic() > deadline:
-            missing = [rank for rank in ranks if not store.check([f"here/{rank}"])]
-            raise PeerTimeoutError(
-                f"ranks {missing} did not reach the optimizer's first step within {seconds:g} s; "
-                f"each of ranks {list(ranks)} must call it"
-            )
+            break
+    raise PeerTimeoutError(
+        f"ranks {missing} did not reach the optimizer's first step within {seconds:g} s; "
+        f"each of ranks {list(ranks)} must call it"
+    )
+
+
+def _fills(room: Any, size: int, deadline: float) -> bool:
+    """Whether all arrive before the deadline, and before another rank gives up."""
+    room.set(f"here/{dist.get_rank()}", "")
+    room.add("arrived", 1)
+    pause = _POLL_SECONDS
+    while True:
+        closed = room.check(["closed"])
+        if room.add("arrived", 0) >= size:
+            return True
+        if closed or time.monotonic() > deadline:
+            return False
         time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
 

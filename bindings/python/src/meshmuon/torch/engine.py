@@ -55,6 +55,8 @@ class Engine:
         # A generator, so that the other ranks hear of an error in it.
         params = (_placed(slot, ranks, settings.sharding) for slot in slots)
         buckets = _buckets_among(settings.buckets, [slot.param.name for slot in slots])
+        if len(ranks.members) == 0:  # Tensors of this rank alone have no axes and no owners.
+            buckets = [dataclasses.replace(bucket, axes=(), owners=None) for bucket in buckets]
         self.optimizer = Optimizer(
             params, rules, mesh=ranks.mesh, buckets=buckets, caller_workspace=True, **settings.plan
         )

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from .._marshal import as_tuple, checked, milliseconds
+from .._marshal import NONFINITE, as_tuple, checked, milliseconds
 from ..errors import InvalidStateError, MuonError
 from ..groups import Coefficients, Group
 from ..params import BucketConfig, MatrixView, OwnerPolicy, Param
@@ -90,6 +90,7 @@ class Muon(torch.optim.Optimizer):
         if state_dtype not in (None, *tensors.DTYPES):
             raise ValueError(f"state_dtype is {state_dtype}; use one of {tensors.DTYPES}")
         milliseconds(timeout)
+        NONFINITE(nonfinite)
         self._settings = Settings(
             sharding=sharding or Sharding.over(process_group),
             buckets=tuple(checked(as_tuple(buckets), BucketConfig, "buckets")),
@@ -404,13 +405,13 @@ class Muon(torch.optim.Optimizer):
                     scopes[scope].append(Slot.make(tensor, param, groups[index]))
                 seen.setdefault(id(tensor), name)
 
-        matches = matcher(seen.values())
-        for bucket in self._settings.buckets:
-            if not any(map(matches, bucket.patterns)):
-                raise ValueError(
-                    f"the bucket patterns {list(bucket.patterns)} match no parameter, such as "
-                    f"{next(iter(seen.values()))!r}; names come from model.named_parameters()"
-                )
+        # One bucket may match nothing here, being for another pipeline stage.
+        patterns = [pattern for bucket in self._settings.buckets for pattern in bucket.patterns]
+        if patterns and not any(map(matcher(seen.values()), patterns)):
+            raise ValueError(
+                f"the bucket patterns {patterns} match no parameter, such as "
+                f"{next(iter(seen.values()))!r}; names come from model.named_parameters()"
+            )
         # The widest set of ranks goes first, so that one rank's bad input stops them all in time.
         return [
             Engine(scopes[scope], groups, self._connect(scope), scope[1], self._settings)

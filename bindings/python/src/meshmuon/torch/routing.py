@@ -61,7 +61,12 @@ def route(
     for path, module in model.named_modules(remove_duplicate=False):
         for attribute, param in module.named_parameters(recurse=False, remove_duplicate=False):
             name = _WRAPPERS.sub("", f"{path}.{attribute}" if path else attribute)
-            uses.setdefault(param, []).append(_Use(name, module, attribute))
+            use = _Use(name, module, attribute)
+            if isinstance(module, nn.utils.parametrize.ParametrizationList):
+                # It is LAYER.parametrizations.ATTRIBUTE, as under weight normalisation.
+                *layer, _, attribute = path.split(".")
+                use = _Use(name, model.get_submodule(".".join(layer)), attribute)
+            uses.setdefault(param, []).append(use)
 
     adamw, views = as_tuple(adamw), views or {}
     for pattern in (*adamw, *views):
