@@ -2,6 +2,7 @@
 #include <latch>
 
 #include "tests/api/suite.hpp"
+#include "tests/support/generator.hpp"
 
 namespace muon::test {
 namespace {
@@ -58,6 +59,13 @@ TEST(Step, BeginReturnsBeforeThePeerHasBegunAndCopiesItsDescription) {
     snapshots[rank.rank] = rank.snapshot();
   });
   EXPECT_EQ(compare_bits(scenario, {gather(scenario, snapshots)}, run(unsharded(scenario))), "");
+}
+
+TEST(Step, CombinesRandomLayoutsWithGuardsQkClipAndManyDimensions) {
+  for (uint64_t seed = 80000; seed < 80080; ++seed) {
+    const GeneratorOptions options{.inexact_strategies = seed % 2 == 0, .rare_features = true};
+    ASSERT_EQ(verify(random_scenario(seed, options)), "");
+  }
 }
 
 TEST(Step, KeepsItsStatisticsAfterALaterStep) {

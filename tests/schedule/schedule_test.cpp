@@ -41,8 +41,9 @@ TEST(RaceChecker, PassesRandomLayoutsOnBothDevices) {
   EXPECT_EQ(check_schedules(layers_on_hsdp(), MUON_DEVICE_CPU), "");
   for (uint64_t seed = 0; seed < 200; ++seed) {
     const bool cuda = seed % 2 == 1;
-    const Scenario scenario =
-        random_scenario(seed, {.precision = cuda ? MUON_DTYPE_F16 : MUON_DTYPE_F32});
+    const Scenario scenario = random_scenario(
+        seed,
+        {.precision = cuda ? MUON_DTYPE_F16 : MUON_DTYPE_F32, .rare_features = seed % 3 == 0});
     ASSERT_EQ(check_schedules(scenario, cuda ? MUON_DEVICE_CUDA : MUON_DEVICE_CPU), "");
   }
 }

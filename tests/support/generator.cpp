@@ -1,6 +1,7 @@
 #include "tests/support/generator.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "tests/support/placement.hpp"
 
@@ -32,10 +33,42 @@ class Generator {
       scenario_.step_flags = MUON_STEP_EARLY;
       scenario_.nonfinite = MUON_NONFINITE_SKIP_PARAM;
     }
+    if (options_.rare_features) add_rare_features();
     return scenario_;
   }
 
  private:
+  void add_rare_features() {
+    for (Param& param : scenario_.params) choose_attention(param);
+    for (muon_group_desc& group : scenario_.groups) group.qk_threshold = 120;
+    if (!options_.inexact_strategies) {
+      scenario_.groups[0].preconditioning = random_.between(0, MUON_PRECONDITION_SCHATTEN);
+      scenario_.groups[1].adaptive = random_.between(0, 1);
+    }
+    if (scenario_.step_flags == 0 && random_.chance(0.3)) scenario_.max_grad_norm = 3;
+    scenario_.steps = 3;
+    scenario_.edit_grad = [seed = scenario_.seed](int step, int param, Values& grad) {
+      Random random{seed, 5, static_cast<uint64_t>(step), static_cast<uint64_t>(param)};
+      if (random.chance(0.05)) grad[random.next() % grad.size()] = NAN;
+      if (random.chance(0.1)) grad.clear();
+    };
+  }
+
+  // Any heads that fit the output axis, whatever the view cuts it into.
+  void choose_attention(Param& param) {
+    if (param.group == kAdamwGroup && param.shape.size() > 2) return;
+    const int64_t rows = batch_entries_of(param).front().rows;
+    const int keys = divisor_of(rows);
+    const int size = divisor_of(rows / keys);
+    const int per_key = static_cast<int>(rows / keys / size);
+    if (per_key == 1 || random_.chance(0.3)) {
+      param.attention = {MUON_ATTENTION_Q, keys * per_key, keys, size};
+    } else {
+      param.attention = {random_.pick({MUON_ATTENTION_QKV, MUON_ATTENTION_QKV_INTERLEAVED}),
+                         keys * random_.between(1, per_key - 1), keys, size};
+    }
+  }
+
   int32_t owner_policy() { return random_.pick({MUON_OWNERS_BALANCED, MUON_OWNERS_ROUND_ROBIN}); }
 
   // A dimension by its number from the start or from the end.
@@ -90,9 +123,11 @@ class Generator {
   }
 
   void choose_shape_and_view(Param& param) {
-    const int ndim = random_.pick({2, 2, 2, 3, 3, 4});
+    int ndim = random_.pick({2, 2, 2, 3, 3, 4});
+    if (options_.rare_features && random_.chance(0.3)) ndim = random_.between(5, MUON_MAX_DIMS);
+    const int largest = ndim == 2 ? 24 : ndim == 3 ? 9 : ndim == 4 ? 5 : 3;
     for (int dim = 0; dim < ndim; ++dim) {
-      param.shape.push_back(random_.between(1, ndim == 2 ? 24 : ndim == 3 ? 9 : 5));
+      param.shape.push_back(random_.between(1, largest));
     }
     View& view = param.view;
     if (ndim == 3 || random_.chance(0.5)) {

@@ -13,6 +13,8 @@ struct GeneratorOptions {
   bool inexact_strategies = true;  // Distributed Gram and blockwise.
   bool uneven_replicas = true;     // Explicit boxes with more copies of some shards than of others.
   bool mixed_dtypes = true;        // 16-bit weights, gradients and state.
+  // Up to eight dimensions, QK-clip, every preconditioning, clipping, and spoiled gradients.
+  bool rare_features = false;
 };
 
 // A scenario that the library must accept.

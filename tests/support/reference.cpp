@@ -149,6 +149,11 @@ StepReport guard(const Scenario& scenario, const std::vector<Values>& grads) {
   for (int32_t& outcome : report.outcomes) {
     if (report.skipped && outcome == MUON_OUTCOME_UPDATED) outcome = MUON_OUTCOME_SKIPPED;
   }
+  // Skipping parameters one by one also skips the whole step, if none is left to update.
+  const auto any = [&](int32_t outcome) {
+    return std::ranges::count(report.outcomes, outcome) > 0;
+  };
+  report.skipped = any(MUON_OUTCOME_NONFINITE) && !any(MUON_OUTCOME_UPDATED);
   if (scenario.loss_scale != 0) report.grad_norm /= scenario.loss_scale;
   return report;
 }
