@@ -45,6 +45,17 @@ muon_add_rust_test(rust_docs "${MUON_CARGO}" test ${workspace} --doc)
 muon_add_rust_test(rust_example_train "${programs}/examples/train")
 muon_add_rust_test(rust_example_candle "${programs}/examples/candle")
 
+if(TARGET muon_cuda_on_doubles)
+  muon_add_rust_test(rust_cuda "${MUON_CARGO}" test ${workspace} --tests -- --ignored cuda::)
+  set(doubles $<TARGET_FILE:double_cublaslt> $<TARGET_FILE:double_nccl> $<TARGET_FILE:double_cudart>)
+  list(JOIN doubles : doubles)
+  set_property(TEST rust_cuda APPEND PROPERTY ENVIRONMENT "MUON_CUDA_LIBRARIES=${doubles}"
+               "MUON_PLUGIN_PATH=$<TARGET_FILE_DIR:muon_cuda_on_doubles>")
+  set_tests_properties(rust_cuda PROPERTIES PASS_REGULAR_EXPRESSION "ok. 1 passed")
+elseif(MUON_WITH_CUDA)
+  muon_skip_suite(rust_cuda "the CUDA plugin's test doubles were not built")
+endif()
+
 if(libclang)
   muon_add_rust_test(rust_drift "${programs}/generate" --check)
 else()

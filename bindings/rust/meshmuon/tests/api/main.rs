@@ -5,6 +5,7 @@ mod buckets;
 mod candle;
 mod checkpoints;
 mod coverage;
+mod cuda;
 mod meshes;
 mod plans;
 mod safety;
