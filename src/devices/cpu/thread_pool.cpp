@@ -8,8 +8,8 @@
 namespace muon::cpu {
 namespace {
 
-// A kernel's next tasks usually come sooner than a sleeping thread can be woken.
-constexpr std::chrono::microseconds kSpinTime{50};
+// About the longest task. Within a kernel, sleeping between products would cost more than waiting.
+constexpr std::chrono::microseconds kSpinTime{500};
 
 void relax() {
 #if defined(__x86_64__)
