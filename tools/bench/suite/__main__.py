@@ -25,7 +25,9 @@ ROWS = {
     "overlap": overlap.overlap,
     "layers": single.layers,
     "scale": processes.scale,
+    "torch-muon": single.torch_muon,
 }
+USUAL_ROWS = [name for name, row in ROWS.items() if row is not single.torch_muon]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -35,7 +37,7 @@ def parse_arguments() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="rows:\n" + "\n".join(f"  {name:<12}{row.__doc__}" for name, row in ROWS.items()),
     )
-    parser.add_argument("rows", nargs="*", metavar="ROW", help="the rows to run; by default, all")
+    parser.add_argument("rows", nargs="*", metavar="ROW", help="by default, all but torch-muon")
     parser.add_argument(
         "--threads", type=int, default=meshmuon.Mesh().num_threads, help="of every contender"
     )
@@ -77,7 +79,7 @@ def main() -> int:
     machine = describe_machine(arguments.threads)
     print(machine)
     results = {}
-    for row in arguments.rows or ROWS:
+    for row in arguments.rows or USUAL_ROWS:
         print(f"\n{row}: {ROWS[row].__doc__}", flush=True)
         results[row] = ROWS[row](arguments.threads, arguments.rounds)
         print(*results[row], sep="\n", flush=True)

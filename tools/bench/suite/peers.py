@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,6 +102,16 @@ class Batched:
 
     def weights(self) -> Sequence[torch.Tensor]:
         return self._stacks.unstack(self._weights)
+
+
+def bf16_can_compete() -> bool:
+    """Without instructions for it, PyTorch's bf16 product is tens of times slower than fp32."""
+
+    def seconds(dtype: torch.dtype) -> float:
+        square = torch.ones(512, 512, dtype=dtype)
+        return min(timeit.repeat(lambda: square @ square, number=1, repeat=3))
+
+    return seconds(torch.bfloat16) < 4 * seconds(torch.float32)
 
 
 class TorchMuon:

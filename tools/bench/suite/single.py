@@ -16,6 +16,7 @@ from .timing import Contender, alternate, race
 OURS = "MeshMuon, fp32"
 STANDARD = "standard iteration in PyTorch, fp32"
 NUMPY = "standard iteration in NumPy, fp32"
+TORCH_MUON = "torch.optim.Muon, bf16"
 SGEMM_SIDE = 2048
 
 
@@ -25,9 +26,12 @@ def _beside_peers(model: Model, ours: Ours, rounds: int) -> dict[str, float]:
         STANDARD: peers.Batched(model, peers.standard),
         "dense Gram form in PyTorch, fp32": peers.Batched(model, peers.dense_gram),
         "jitted optax, fp32": peers.Optax(model),
-        "torch.optim.Muon, bf16": peers.TorchMuon(model),
         NUMPY: peers.Batched(model, peers.standard_in_numpy),
     }
+    if peers.bf16_can_compete():
+        contenders[TORCH_MUON] = peers.TorchMuon(model)
+    else:
+        print("  skipped torch.optim.Muon: bf16 is slow on this CPU; the row torch-muon times it")
     return race(contenders, model.weights, rounds)
 
 
@@ -57,6 +61,19 @@ def small_many(threads: int, rounds: int) -> list[Figure]:
     model = Model.random(SMALL_MANY)
     seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
     return times(seconds) + _speedups(seconds, standard=None, fastest=1.8)
+
+
+def torch_muon(threads: int, rounds: int) -> list[Figure]:
+    """`torch.optim.Muon` however slow its bf16 is. It can take minutes, so it runs only by name."""
+    figures = []
+    for name, shapes in (("gpt2-block", GPT2_BLOCK), ("small-many", SMALL_MANY)):
+        model = Model.random(shapes)
+        contenders: dict[str, Contender] = {
+            f"{name}: {OURS}": Ours(model, meshmuon.Mesh(num_threads=threads)),
+            f"{name}: {TORCH_MUON}": peers.TorchMuon(model),
+        }
+        figures += times(race(contenders, model.weights, rounds))
+    return figures
 
 
 def rate(threads: int, rounds: int) -> list[Figure]:

@@ -14,7 +14,7 @@ Step = Callable[[], object]
 # Long enough for a peer's OpenMP threads to stop spinning before the next contender starts.
 SETTLE_SECONDS = 0.25
 # A contender whose first step takes longer than this, compilation included, is timed only once.
-HOPELESS_SECONDS = 15
+HOPELESS_SECONDS = 10
 
 
 class Contender(Protocol):
