@@ -40,13 +40,10 @@ foreach(flavour IN LISTS MUON_MPI_FLAVOURS)
     muon_add_mpi_test(${name} ${flavour} 3 ${program} --gtest_filter=${case}.*)
   endforeach()
 
-  # Without these options, the launcher ends every rank when one dies.
-  set(survive_mpi -disable-auto-cleanup)
-  set(survive_openmpi --runtime-options recoverable)
-  muon_add_mpi_test(${suite}_killed ${flavour} 3 ${survive_${flavour}} ${program}
-                    --gtest_filter=Killed.*)
-  set_tests_properties(${suite}_killed PROPERTIES
-                       PASS_REGULAR_EXPRESSION "survivor passed.*survivor passed")
+  add_test(NAME ${suite}_killed
+           COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/survive.sh" "${launcher_${flavour}}" 3
+                   ${program} --gtest_filter=Killed.*)
+  muon_set_mpi_test_properties(${suite}_killed ${flavour})
 
   foreach(other IN LISTS MUON_MPI_FLAVOURS)
     if(NOT other STREQUAL flavour)

@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <fstream>
 #include <optional>
 #include <thread>
 
@@ -142,10 +143,11 @@ TEST(Absent, APeerThatNeverCreatesItsMeshTimesOut) {
   MPI_Finalize();
 }
 
-// The launcher reports the job as failed, so the survivors' verdict goes to the output.
+// Run by survive.sh.
 TEST(Killed, SurvivorsGetAnErrorAndCanDestroyEverything) {
+  const char* verdicts = std::getenv("MUON_TEST_VERDICTS");
+  ASSERT_NE(verdicts, nullptr);
   const int rank = start_mpi();
-  std::signal(SIGUSR1, SIG_IGN);  // MPICH's launcher announces the death with it.
   {
     ReadyJobs jobs(kShortMs);
     if (rank == 2) {
@@ -154,12 +156,8 @@ TEST(Killed, SurvivorsGetAnErrorAndCanDestroyEverything) {
     }
     jobs.for_each(expect_peer_failure);
   }
-  std::printf("survivor %s\n", HasFailure() ? "FAILED" : "passed");
   std::fflush(stdout);
-  // The first exit may end the job, so the survivors wait for each other, and for their output.
-  MPI_Sendrecv(nullptr, 0, MPI_BYTE, 1 - rank, 0, nullptr, 0, MPI_BYTE, 1 - rank, 0, MPI_COMM_WORLD,
-               MPI_STATUS_IGNORE);
-  std::this_thread::sleep_for(200ms);
+  std::ofstream(verdicts, std::ios::app) << (HasFailure() ? "failed\n" : "passed\n");
   std::_Exit(EXIT_SUCCESS);
 }
 

@@ -51,10 +51,14 @@ set(MUON_MPI_TEST_ENVIRONMENT
     PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe PRTE_MCA_hwloc_default_binding_policy=none
     OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
 
-# muon_add_mpi_test(NAME FLAVOUR RANKS command...)
-function(muon_add_mpi_test name flavour ranks)
-  add_test(NAME ${name} COMMAND "${launcher_${flavour}}" -n ${ranks} ${ARGN})
+function(muon_set_mpi_test_properties name flavour)
   set(environment ${MUON_MPI_TEST_ENVIRONMENT}
       "MUON_PLUGIN_PATH=$<TARGET_FILE_DIR:muon_${flavour}_plugin>")
   set_tests_properties(${name} PROPERTIES TIMEOUT 300 LABELS mpi ENVIRONMENT "${environment}")
+endfunction()
+
+# muon_add_mpi_test(NAME FLAVOUR RANKS command...)
+function(muon_add_mpi_test name flavour ranks)
+  add_test(NAME ${name} COMMAND "${launcher_${flavour}}" -n ${ranks} ${ARGN})
+  muon_set_mpi_test_properties(${name} ${flavour})
 endfunction()
