@@ -20,6 +20,11 @@ endfunction()
 function(muon_add_part name)
   add_library(muon_${name} OBJECT ${ARGN})
   target_link_libraries(muon_${name} PUBLIC muon_internal)
+  # Most of a file's compile time goes to the headers that it shares with its neighbours. Kernels
+  # stay apart, since their files differ in instruction set.
+  if(MUON_UNITY_BUILD AND NOT name MATCHES "kernels$")
+    set_target_properties(muon_${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  endif()
   set_property(GLOBAL APPEND PROPERTY MUON_PARTS $<TARGET_OBJECTS:muon_${name}>)
 endfunction()
 

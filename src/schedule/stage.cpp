@@ -62,11 +62,11 @@ class Router {
 
 // Jobs of one crew, and with or without an owner, have their pieces sent between the same pairs of
 // ranks. They form a section, and travel in one message for each pair.
-struct Section {
+struct CrewSection {
   const Crew* crew = nullptr;
   bool repeated = false;
 
-  bool operator==(const Section&) const = default;
+  bool operator==(const CrewSection&) const = default;
 };
 
 // A message's pieces, in the order of the bucket's jobs. Offsets count elements.
@@ -123,7 +123,7 @@ class StageBuilder {
   };
 
   Role role_in(const Job& job) {
-    const Section section{plan_.params[job.param].crew.get(), job.owner == kEveryHolder};
+    const CrewSection section{plan_.params[job.param].crew.get(), job.owner == kEveryHolder};
     const auto known = std::ranges::find(sections_, section);
     Role role{.job = &job, .section = static_cast<int32_t>(known - sections_.begin())};
     if (known == sections_.end()) sections_.push_back(section);
@@ -260,7 +260,7 @@ class StageBuilder {
   std::span<const TensorStrides> strides_;
   int64_t element_;
   Stage stage_;
-  std::vector<Section> sections_;
+  std::vector<CrewSection> sections_;
   Segments mine_;
   Segments theirs_;
 };
