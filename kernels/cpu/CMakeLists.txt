@@ -3,5 +3,5 @@ muon_add_part(cpu_kernels avx2.cpp avx512.cpp block.cpp elementwise.cpp isa.cpp 
               portable.cpp product.cpp program.cpp tiling.cpp)
 
 # Unoptimised kernels would be too slow even to test. Without traps, selects can be vectorised.
-target_compile_options(muon_cpu_kernels PRIVATE $<IF:$<BOOL:${MUON_SANITIZE}>,-O2,-O3>
+target_compile_options(muon_cpu_kernels PRIVATE $<IF:$<BOOL:${MUON_SANITIZE}>,-O1,-O3>
                        -fno-trapping-math)

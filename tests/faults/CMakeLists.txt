@@ -26,6 +26,10 @@ muon_add_gtest(faults_injection LIBRARIES faults_job muon_static
 set(open_cpu_device _ZN4muon15open_cpu_deviceERKNS_13DeviceOptionsE)
 target_compile_definitions(faults_injection_test PRIVATE MUON_OPEN_DEVICE="${open_cpu_device}")
 target_link_options(faults_injection_test PRIVATE "LINKER:--wrap=${open_cpu_device}")
+if(MUON_SANITIZE)
+  set_tests_properties(faults_injection PROPERTIES
+                       ENVIRONMENT "MUON_TEST_INJECTION_STRIDE=29;GTEST_FILTER=-Endurance.*")
+endif()
 set_target_properties(faults_test faults_injection_test PROPERTIES UNITY_BUILD ON)
 
 include(../transports/Mpi.cmake)

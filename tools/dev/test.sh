@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: ./dev test [CTEST ARGS]
-# Installs the tools, builds, and runs every suite (or, with -R NAME, some).
+# Installs the tools, builds, and runs every suite, then ./dev sanitize (or, with -R NAME, some).
 # shellcheck source=tools/dev/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/lib/common.sh"
 
@@ -12,4 +12,5 @@ build dev
 status=0
 run_tests dev "$@" || status=$?
 report_skipped
+if (($# == 0)); then "$ROOT/dev" sanitize || status=$?; fi
 exit "$status"

@@ -5,7 +5,7 @@ set_target_properties(api_fuzzer_inputs PROPERTIES UNITY_BUILD ON)
 
 add_executable(api_fuzzer_seeded seeded_main.cpp)
 target_link_libraries(api_fuzzer_seeded PRIVATE api_fuzzer_inputs muon)
-add_test(NAME faults_fuzz COMMAND api_fuzzer_seeded 1000)
+add_test(NAME faults_fuzz COMMAND api_fuzzer_seeded $<IF:$<BOOL:${MUON_SANITIZE}>,200,1000>)
 set_tests_properties(faults_fuzz PROPERTIES TIMEOUT 600 LABELS native)
 
 # `./dev fuzz` instruments the whole build for libFuzzer.

@@ -144,7 +144,8 @@ class Client {
   bool sums_gram_matrices() {
     muon_matrix_info info;
     muon_matrix_info_init(&info, sizeof info);
-    for (int32_t matrix = 0; muon_optimizer_get_matrix(optimizer_, matrix, &info) == MUON_OK; ++matrix) {
+    for (int32_t matrix = 0; muon_optimizer_get_matrix(optimizer_, matrix, &info) == MUON_OK;
+         ++matrix) {
       if (info.strategy == MUON_STRATEGY_DISTRIBUTED_GRAM) return true;
     }
     return false;
