@@ -1,15 +1,15 @@
-# Finds the CUDA toolkit and NCCL's header. Sets MUON_HAVE_CUDA and MUON_HAVE_NCCL, and where one is
-# off, MUON_NO_CUDA_REASON or MUON_NO_NCCL_REASON.
+# Finds the CUDA toolkit, and NCCL's and CUTLASS's headers. Sets MUON_HAVE_CUDA, MUON_HAVE_NCCL and
+# MUON_HAVE_HOPPER, and where the plugins cannot both be built, MUON_NO_NCCL_REASON.
 #
 # The plugins link the CUDA runtime statically, and open cuBLASLt and NCCL when they are first used.
 set(MUON_HAVE_CUDA OFF)
 set(MUON_HAVE_NCCL OFF)
+set(MUON_HAVE_HOPPER OFF)
 
 macro(muon_without_cuda reason)
   if(MUON_WITH_CUDA AND NOT MUON_WITH_CUDA STREQUAL AUTO)
     message(FATAL_ERROR "MUON_WITH_CUDA is ${MUON_WITH_CUDA}, but ${reason}")
   endif()
-  set(MUON_NO_CUDA_REASON "${reason}")
   set(MUON_NO_NCCL_REASON "${reason}")
   message(STATUS "Not building the CUDA and NCCL plugins: ${reason}")
 endmacro()
@@ -69,4 +69,13 @@ if(MUON_NCCL_INCLUDE_DIR)
 else()
   set(MUON_NO_NCCL_REASON "nccl.h was not found (set NCCL_ROOT)")
   message(STATUS "Not building the NCCL plugin: ${MUON_NO_NCCL_REASON}")
+endif()
+
+set(MUON_WITH_HOPPER AUTO CACHE STRING "Build the Hopper symmetric product: AUTO, ON or OFF")
+find_path(MUON_CUTLASS_INCLUDE_DIR cutlass/gemm/collective/collective_mma_decl.hpp
+          HINTS ENV CUTLASS_ROOT PATH_SUFFIXES include)
+if(MUON_WITH_HOPPER AND MUON_CUTLASS_INCLUDE_DIR)
+  set(MUON_HAVE_HOPPER ON)
+elseif(MUON_WITH_HOPPER AND NOT MUON_WITH_HOPPER STREQUAL AUTO)
+  message(FATAL_ERROR "MUON_WITH_HOPPER is on, but CUTLASS was not found (set CUTLASS_ROOT)")
 endif()

@@ -7,3 +7,18 @@ target_link_libraries(muon_cuda_kernels PRIVATE muon_internal)
 # As on the CPU, nothing is contracted into fused multiply-adds.
 target_compile_options(muon_cuda_kernels PRIVATE --fmad=false ${MUON_NVCC_OPTIONS})
 set_target_properties(muon_cuda_kernels PROPERTIES CUDA_ARCHITECTURES "${MUON_CUDA_ARCHITECTURES}")
+
+if(NOT MUON_HAVE_HOPPER)
+  add_library(muon_hopper_kernel OBJECT hopper/absent.cpp)
+  target_link_libraries(muon_hopper_kernel PRIVATE muon_cuda_headers)
+  return()
+endif()
+
+add_library(muon_hopper_kernel OBJECT hopper/symmetric.cu)
+target_link_libraries(muon_hopper_kernel PRIVATE muon_internal)
+target_include_directories(muon_hopper_kernel SYSTEM PRIVATE "${MUON_CUTLASS_INCLUDE_DIR}")
+# An assertion in the main loop would make the assembler serialise its wgmma instructions.
+target_compile_definitions(muon_hopper_kernel PRIVATE NDEBUG)
+target_compile_options(muon_hopper_kernel PRIVATE --expt-relaxed-constexpr -Xcompiler=-Wno-psabi
+                       ${MUON_NVCC_OPTIONS})
+set_target_properties(muon_hopper_kernel PROPERTIES CUDA_ARCHITECTURES 90a-real)

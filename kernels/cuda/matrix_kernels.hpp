@@ -1,5 +1,5 @@
-// Everything in a Newton-Schulz program but its products. The grid's lanes are the matrices of a
-// batch, and a matrix is dimensions 2 and 3 of a block.
+// The operands of a Newton-Schulz program, and all its kernels but the products. The grid's lanes
+// are the matrices of a batch, and a matrix is dimensions 2 and 3 of a block.
 #pragma once
 
 #include "kernels/common/program.hpp"
@@ -22,6 +22,19 @@ struct Matrices {
   [[nodiscard]] MUON_HOST_DEVICE Matrices transposed() const {
     return {data, lane_bytes, column_stride, row_stride, dtype};
   }
+};
+
+// target = alpha left op(right) + beta addend, where `left` has `n` rows and `depth` columns.
+struct Product {
+  Matrices target;
+  Matrices left;
+  Matrices right;
+  const std::byte* addend = nullptr;  // Laid out as the target; or null.
+  int64_t n = 0;
+  int64_t depth = 0;
+  int64_t lanes = 1;
+  float alpha = 1;
+  float beta = 0;
 };
 
 // Each lane's doubles: two lists of partial sums, two scalars, and a factor for each row.

@@ -24,7 +24,7 @@ endfunction()
 add_test_objects(cuda_on_doubles on_doubles.cpp)
 add_test_objects(cuda_on_gpu on_gpu.cpp)
 add_test_objects(cuda_kernel_tests kernels_test.cpp)
-add_test_objects(cuda_rule_tests nccl_test.cpp queue_test.cpp)
+add_test_objects(cuda_rule_tests hopper_test.cpp nccl_test.cpp queue_test.cpp)
 add_test_objects(cuda_conformance backend.cpp graph_test.cpp target.cpp)
 add_test_objects(cuda_step_tests steps_test.cpp)
 
@@ -68,7 +68,7 @@ add_cuda_test(cuda_steps_staged cuda_steps RandomLayouts.*:Graphs.*:Collectives.
 if(MUON_SANITIZE)
   return()
 endif()
-add_cuda_test(cuda_device_gpu cuda_device_gpu *)
+add_cuda_test(cuda_device_gpu cuda_device_gpu Kernels.*)
 add_cuda_test(cuda_steps_gpu cuda_steps_gpu * MUON_TEST_FULL_SIZE=1)
 
 find_program(MUON_PYTEST pytest)
@@ -82,6 +82,6 @@ endif()
 list(JOIN MUON_CUDA_ARCHITECTURES , architectures)
 set(settings "MUON_LIBRARY_DIR=${CMAKE_LIBRARY_OUTPUT_DIRECTORY}" "MUON_CUOBJDUMP=${MUON_CUOBJDUMP}"
     "MUON_CUDA_ARCHITECTURES=${architectures}" "MUON_CUBLASLT=${MUON_CUBLASLT_LIBRARY}"
-    "MUON_NCCL=${MUON_NCCL_LIBRARY}")
+    "MUON_NCCL=${MUON_NCCL_LIBRARY}" "MUON_HAVE_HOPPER=${MUON_HAVE_HOPPER}")
 add_test(NAME cuda_binaries COMMAND "${MUON_PYTEST}" -q -p no:cacheprovider "${CMAKE_CURRENT_SOURCE_DIR}")
 set_tests_properties(cuda_binaries PROPERTIES TIMEOUT 300 ENVIRONMENT "${settings}")

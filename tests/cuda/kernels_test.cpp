@@ -411,5 +411,47 @@ TEST_F(Kernels, AHostPointerIsRefused) {
   EXPECT_NO_THROW(gpu_->check_pointer(gpu_->allocate(64).get() + 8));
 }
 
+// Apart from the others, because on a GPU they need a Hopper.
+class Hopper : public Kernels {
+  void TearDown() override { unsetenv("MUON_CUDA_HOPPER"); }
+};
+
+TEST_F(Hopper, BothWidthsFollowTheCpuOnWholeAndPartialTiles) {
+  const int64_t shapes[][3] = {{5, 9, 7}, {128, 130, 2}, {270, 275, 1}};
+  for (const char* width : {"128", "256"}) {
+    setenv("MUON_CUDA_HOPPER", width, 1);
+    for (const auto& [rows, columns, count] : shapes) {
+      for (const auto& [precision, tolerance] : kTolerances) {
+        if (precision == Dtype::kF32 || (precision == Dtype::kBf16 && rows > 128)) continue;
+        EXPECT_LT(distance({.precision = precision,
+                            .rows = rows,
+                            .columns = columns,
+                            .count = count,
+                            .lanes = count,
+                            .program = every_product(MUON_PRECONDITION_SCHATTEN)}),
+                  tolerance)
+            << rows << " rows at width " << width << " in " << name_of(precision);
+      }
+    }
+  }
+}
+
+// On a GPU, each block then takes several tiles, and its pipeline wraps around between them.
+TEST_F(Hopper, MoreTilesThanMultiprocessorsAreAllComputed) {
+  for (const char* width : {"128", "256"}) {
+    setenv("MUON_CUDA_HOPPER", width, 1);
+    EXPECT_LT(distance({.precision = Dtype::kF16,
+                        .rows = 3,
+                        .columns = 200,
+                        .count = 140,
+                        .lanes = 140,
+                        .program = {{.opcode = Opcode::kLoad, .target = 0},
+                                    {.opcode = Opcode::kGram, .target = 0, .a = 0},
+                                    {.opcode = Opcode::kApply, .target = 1, .a = 0, .b = 0},
+                                    {.opcode = Opcode::kStore, .a = 1}}}),
+              2e-3);
+  }
+}
+
 }  // namespace
 }  // namespace muon::test

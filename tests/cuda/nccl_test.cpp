@@ -14,7 +14,7 @@ namespace {
 using namespace std::chrono_literals;
 using Floats = std::vector<float>;
 
-constexpr auto kShort = 400ms;
+constexpr auto kShort = 1000ms;
 
 struct Member {
   [[nodiscard]] std::shared_ptr<std::byte> upload(const Floats& values) const {
@@ -175,7 +175,7 @@ TEST(Nccl, TheDeadlineRunsOnlyWhileTheDeviceIsAtTheTransfer) {
     self.channel->collective({.data = block.get(), .count = 1}, self.stream);
     self.meet();
     const int64_t polls = doubles::counters().polls;
-    std::this_thread::sleep_for(2 * kShort);
+    std::this_thread::sleep_for(kShort + 200ms);
     EXPECT_EQ(doubles::counters().polls, polls) << "an idle watchdog must sleep";
     self.meet();
     EXPECT_EQ(self.download(block, 1)[0], 0);

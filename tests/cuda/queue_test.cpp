@@ -151,6 +151,21 @@ TEST_F(Queues, ARunFollowsTheOneBeforeItOnAnotherCallerStream) {
   EXPECT_EQ(Pipeline::result_of(*earlier), Pipeline::cubed(2));
 }
 
+TEST_F(Queues, AGraphMayWaitForAnEventFromBeforeIt) {
+  Pipeline pipeline;
+  Queue& queue = *pipeline.queue;
+  queue.start(3, false);
+  pipeline.fill(2);
+  queue.record(Stream::kTransfer, 2);
+  pipeline.graph = queue.capture([&] {
+    queue.wait(Stream::kCompute, 2);
+    pipeline.body();
+  });
+  queue.replay(*pipeline.graph);
+  EXPECT_EQ(Pipeline::result_of(*queue.finish(nullptr, {pipeline.matrix(2), 4})),
+            Pipeline::cubed(2));
+}
+
 TEST_F(Queues, TheCallerMayCaptureRunsAndReplayThemOnNewData) {
   Pipeline pipeline;
   const CallerStream caller;

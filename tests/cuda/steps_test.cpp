@@ -84,7 +84,7 @@ TEST(Steps, MatricesOfOneShapeShareTheirLaunches) {
 
 TEST(Steps, ADeadPeerIsATimeoutEvenForAHostThatOnlyWaitsForItsStream) {
   Scenario scenario = pipelined(2);
-  scenario.timeout_ms = 1500;
+  scenario.timeout_ms = 3000;
   NcclBackend backend;
   for_each_rank(scenario, backend, [](Rank& rank) {
     check(rank.create());

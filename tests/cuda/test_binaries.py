@@ -53,6 +53,20 @@ def test_elementwise_kernels_load_and_store_16_bytes():
         assert re.search(r"LDG\.E\.128", code) and re.search(r"STG\.E\.128", code), kernel
 
 
+@pytest.mark.skipif(os.environ["MUON_HAVE_HOPPER"] != "ON", reason="CUTLASS was not found")
+def test_the_hopper_product_uses_tma_and_keeps_several_wgmma_in_flight():
+    functions = cuobjdump("--dump-sass", "-arch", "sm_90a").split("Function : ")[1:]
+    products = [code for code in functions if "symmetric_product" in code.split()[0]]
+    kinds = {re.search(r"HGMMA\.(64x\d+x16\.F32(\.BF16)?)", code)[1] for code in products}
+    assert kinds == {f"64x{n}x16.F32{suffix}" for n in (128, 256) for suffix in ("", ".BF16")}
+    for code in products:
+        assert "UTMALDG" in code and "USETMAXREG" in code and "STG.E.128" in code
+        assert ("MULTICAST" in code) == ("64x256x16" in code)
+        assert not re.search(r"\b(LDL|STL)\b", code)
+        # Serialised code waits after each instruction.
+        assert code.count("WARPGROUP.DEPBAR") < code.count("HGMMA") / 2
+
+
 @pytest.mark.parametrize("plugin", PLUGINS, ids=lambda path: path.name)
 def test_a_plugin_links_no_nvidia_library_and_exports_only_its_entry(plugin):
     needed = re.findall(r"NEEDED.*\[(.*)\]", output_of("readelf", "--dynamic", plugin))
@@ -70,7 +84,7 @@ def test_the_real_library_has_each_function_that_is_imported(source, library):
     if not Path(os.environ[library]).is_file():
         pytest.skip("the library was not found at build time")
     names = re.findall(r"MUON_IMPORT\((\w+)\)", (Path(__file__).parents[2] / source).read_text())
-    exported = re.findall(r" T (\w+)", output_of("nm", "--dynamic", os.environ[library]))
+    exported = re.findall(r" [TW] (\w+)", output_of("nm", "--dynamic", os.environ[library]))
     assert len(names) >= 15
     assert set(names) <= set(exported)
 

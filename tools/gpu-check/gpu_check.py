@@ -179,9 +179,7 @@ class Checks:
             return
         if not self.build("hopper-build", "muon_cuda_plugin", "cuda_device_gpu_test"):
             return
-        if self.gtest(
-            "hopper", 30, self.suite("cuda_device", "Hopper.*", MUON_CUDA_HOPPER="always")
-        ):
+        if self.gtest("hopper", 30, self.suite("cuda_device", "Hopper.*")):
             self.time("hopper-llama3-8b", "llama3-8b", "--must", "1.9", MUON_CUDA_HOPPER="timed")
 
     def in_order(self) -> list[Callable[[], None]]:

@@ -4,8 +4,8 @@ endif()
 
 # The host code is kept in object libraries, which the tests link a second time, to their doubles.
 add_library(muon_cuda_support OBJECT runtime.cpp shared_library.cpp)
-add_library(muon_cuda_host OBJECT blas.cpp completion.cpp elementwise.cpp orthogonalize.cpp
-            plugin.cpp products.cpp queue.cpp)
+add_library(muon_cuda_host OBJECT blas.cpp completion.cpp elementwise.cpp hopper_choice.cpp
+            orthogonalize.cpp plugin.cpp products.cpp queue.cpp)
 target_link_libraries(muon_cuda_support PRIVATE muon_cuda_headers)
 target_link_libraries(muon_cuda_host PRIVATE muon_cuda_headers)
 set_property(SOURCE blas.cpp PROPERTY COMPILE_DEFINITIONS
@@ -13,5 +13,5 @@ set_property(SOURCE blas.cpp PROPERTY COMPILE_DEFINITIONS
 
 muon_add_plugin(cuda)
 target_link_libraries(muon_cuda_plugin PRIVATE muon_cuda_host muon_cuda_support muon_cuda_kernels
-                      CUDA::cudart_static)
-target_link_options(muon_cuda_plugin PRIVATE LINKER:-z,nodelete)
+                      muon_hopper_kernel CUDA::cudart_static)
+target_link_options(muon_cuda_plugin PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)

@@ -55,13 +55,14 @@ Panel plan_panel(Blas& blas, const Product& product, int64_t first, int64_t end,
 
 }  // namespace
 
-Products::Products(int gpu)
+Products::Products(int gpu, cudaStream_t stream, bool deterministic, const Log& log)
     : forced_panels_(panels_from_environment()),
       blas_(gpu),
       workspaces_{allocate_device(gpu, Blas::kWorkspaceBytes),
                   allocate_device(gpu, Blas::kWorkspaceBytes)},
       side_(create_stream(gpu)),
-      event_(create_event(gpu)) {}
+      event_(create_event(gpu)),
+      hopper_(gpu, stream, deterministic, log) {}
 
 // With p panels, (p + 1) / 2p of the result is computed; but low panels make poor products.
 int64_t Products::panel_height(int64_t n) const {
@@ -81,6 +82,12 @@ Launch Products::general(const Product& product, int64_t columns) {
 }
 
 Launch Products::symmetric(const Product& product) {
+  const Launch own =
+      hopper_.choose(product, [this](const Product& trial) { return in_panels(trial); });
+  return own ? own : in_panels(product);
+}
+
+Launch Products::in_panels(const Product& product) {
   const int64_t n = product.n;
   const int64_t height = panel_height(n);
   std::vector<Panel> panels;

@@ -4,27 +4,15 @@
 #include <array>
 
 #include "src/devices/cuda/blas.hpp"
+#include "src/devices/cuda/hopper_choice.hpp"
 #include "src/devices/cuda/sequence.hpp"
 
 namespace muon::cuda {
 
-// target = alpha left op(right) + beta addend, where `left` has `n` rows and `depth` columns.
-struct Product {
-  Matrices target;
-  Matrices left;
-  Matrices right;
-  const std::byte* addend = nullptr;  // Laid out as the target; or null.
-  int64_t n = 0;
-  int64_t depth = 0;
-  int64_t lanes = 1;
-  float alpha = 1;
-  float beta = 0;
-};
-
-// A queue's means of multiplying. Its launches refer to it, and run on one stream at a time.
+// A queue's means of multiplying. Its launches refer to it, and run on the stream that it is given.
 class Products {
  public:
-  explicit Products(int gpu);
+  Products(int gpu, cudaStream_t stream, bool deterministic, const Log& log);
 
   // With `right` as it is, of `columns` columns.
   Launch general(const Product& product, int64_t columns);
@@ -36,6 +24,7 @@ class Products {
   [[nodiscard]] cudaStream_t side_stream() const { return side_.get(); }
 
  private:
+  Launch in_panels(const Product& product);
   [[nodiscard]] int64_t panel_height(int64_t n) const;
 
   int64_t forced_panels_;
@@ -43,6 +32,7 @@ class Products {
   std::array<DeviceMemory, 2> workspaces_;
   OwnedStream side_;
   Event event_;
+  HopperChoice hopper_;
 };
 
 }  // namespace muon::cuda

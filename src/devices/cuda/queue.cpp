@@ -65,6 +65,7 @@ class CudaQueue final : public Queue {
     captured_by_caller_ = false;
     guard([&] {
       while (count_of(events_) < num_events) events_.push_back(create_event(gpu_));
+      recorded_in_graph_.resize(events_.size());
       gather();
       receipt_ = receipts_->take();
       if (timed) receipt_->stopwatch.start(compute_.get());
@@ -110,11 +111,16 @@ class CudaQueue final : public Queue {
   void record(Stream stream, int32_t event) override {
     unless_failed([&] {
       check(cudaEventRecord(events_.at(event).get(), stream_of(stream)), "cudaEventRecord");
+      recorded_in_graph_[event] = building_graph_;
     });
   }
 
   void wait(Stream stream, int32_t event) override {
-    unless_failed([&] { wait_for(stream_of(stream), events_.at(event)); });
+    unless_failed([&] {
+      // CUDA allows no wait into or out of a graph, and replay() makes those unnecessary.
+      if (recorded_in_graph_.at(event) == building_graph_)
+        wait_for(stream_of(stream), events_[event]);
+    });
   }
 
   std::shared_ptr<Completion> finish(void* caller, std::span<const std::byte> result) override {
@@ -171,10 +177,12 @@ class CudaQueue final : public Queue {
     unless_failed([&] {
       check(cudaStreamBeginCapture(compute_.get(), cudaStreamCaptureModeRelaxed),
             "cudaStreamBeginCapture");
+      building_graph_ = true;
       guard([&] {
         spread();
         body();
       });
+      building_graph_ = false;
       guard([&] {
         if (is_capturing(transfer_.get())) gather();
       });
@@ -204,7 +212,7 @@ class CudaQueue final : public Queue {
 
  private:
   std::unique_ptr<Kernel> prepare_one(const Orthogonalize& work, const Memory& memory) {
-    if (!products_) products_.emplace(gpu_);
+    if (!products_) products_.emplace(gpu_, compute_.get(), deterministic_, log_);
     return cuda::prepare(work, memory, *products_);
   }
 
@@ -274,6 +282,8 @@ class CudaQueue final : public Queue {
   std::optional<Products> products_;
   std::shared_ptr<ReceiptPool> receipts_;
   std::shared_ptr<Receipt> receipt_;  // Of the open run.
+  std::vector<bool> recorded_in_graph_;
+  bool building_graph_ = false;
   bool timed_ = false;
   bool captured_by_caller_ = false;
 };

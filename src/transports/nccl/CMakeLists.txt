@@ -10,4 +10,4 @@ set_property(SOURCE api.cpp PROPERTY COMPILE_DEFINITIONS
 
 muon_add_plugin(nccl)
 target_link_libraries(muon_nccl_plugin PRIVATE muon_nccl_host muon_cuda_support CUDA::cudart_static)
-target_link_options(muon_nccl_plugin PRIVATE LINKER:-z,nodelete)
+target_link_options(muon_nccl_plugin PRIVATE LINKER:-z,nodelete LINKER:--no-undefined)

@@ -5,7 +5,7 @@
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${MUON_DOUBLES_DIR}")
 set(CMAKE_CXX_VISIBILITY_PRESET default)
 
-add_library(double_cudart SHARED cudart.cpp kernels.cpp machine.cpp streams.cpp)
+add_library(double_cudart SHARED cudart.cpp hopper.cpp kernels.cpp machine.cpp streams.cpp)
 add_library(double_cublaslt SHARED cublaslt.cpp)
 add_library(double_nccl SHARED nccl.cpp)
 target_link_libraries(double_cudart PUBLIC muon_cuda_headers)

@@ -122,7 +122,8 @@ cudaError_t cudaSetDevice(int gpu) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
   *properties = {.name = "a test double"};
   properties->major = 9;
-  properties->multiProcessorCount = 132;
+  // So few that a persistent kernel's blocks each get several tiles.
+  properties->multiProcessorCount = 4;
   return cudaSuccess;
 }
 

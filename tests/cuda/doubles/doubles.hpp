@@ -24,6 +24,7 @@ struct Counters {
   int64_t sanitized_launches = 0;  // Of kernels that were compiled with AddressSanitizer.
   int64_t products = 0;
   int64_t product_flops = 0;
+  int64_t hopper_launches = 0;
   int64_t graph_launches = 0;
   int64_t vector_bytes = 0;  // What kernels moved in 16-byte accesses.
   int64_t scalar_bytes = 0;  // And in those of 2 or 4 bytes.
@@ -50,6 +51,13 @@ void set_machine(int driver_version, int num_gpus);
 
 // While set, every query and wait reports an illegal address.
 void set_fault(bool faulty);
+
+struct HopperFaults {
+  bool wrong = false;
+  int slow_width = 0;  // -1: both.
+};
+
+void set_hopper_faults(const HopperFaults& faults);
 
 // Makes each NCCL communicator that now exists report an asynchronous error.
 void break_network();

@@ -296,6 +296,11 @@ void set_fault(bool faulty) {
   Machine::get().faulty = faulty;
 }
 
+void set_hopper_faults(const HopperFaults& faults) {
+  const auto lock = Machine::lock();
+  Machine::get().hopper_faults = faults;
+}
+
 void break_network() {
   const auto lock = Machine::lock();
   ++Machine::get().network_epoch;

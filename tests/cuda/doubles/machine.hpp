@@ -115,6 +115,7 @@ class Machine {
   int driver_version = CUDART_VERSION;
   int num_gpus = kNumGpus;
   bool faulty = false;
+  HopperFaults hopper_faults;
   int64_t network_epoch = 0;
   std::mt19937 random{1};
   std::map<const std::byte*, Allocation> allocations;
