@@ -1,7 +1,7 @@
 """Runs clang-tidy on C and C++ files in parallel, with the flags that the build gives them.
 
 A file that the build compiles several times is checked once, and a header is checked with the
-files that include it.
+files that include it. Files that the build compiles together are checked together, if all are named.
 """
 
 import argparse
@@ -11,7 +11,7 @@ import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -28,6 +28,9 @@ class Unit:
 
     path: Path
     flags: tuple[str, ...]
+    # The file through which the build compiles it with others, and all of those.
+    bundle: Path | None = None
+    members: frozenset[Path] = frozenset()
 
 
 def meaningful_flags(command: list[str]) -> tuple[str, ...]:
@@ -66,7 +69,12 @@ def compiled_units(build: Path) -> dict[Path, Unit]:
             flags += cuda_flags(Path(command[0]), build)
         elif path.suffix == ".cu":
             flags += ("-xc++",)
-        units.setdefault(path, Unit(path, flags))
+        if path.parent.name == "Unity":
+            members = frozenset(Path(name).resolve() for name in INCLUDE.findall(path.read_text()))
+            for member in members:
+                units.setdefault(member, Unit(member, flags, path, members))
+        else:
+            units.setdefault(path, Unit(path, flags))
     return units
 
 
@@ -96,11 +104,14 @@ def included_headers(paths: list[Path], headers: list[Path]) -> set[Path]:
 def select_units(paths: list[Path], compiled: dict[Path, Unit]) -> list[Unit]:
     sources = [p for p in paths if p.suffix in SOURCE_SUFFIXES or p in compiled]
     headers = [p for p in paths if p not in sources]
-    units = [compiled.get(path) or nearest_unit(path, compiled) for path in sources]
+    units = {
+        replace(unit, path=unit.bundle) if unit.bundle and unit.members <= set(sources) else unit
+        for unit in (compiled.get(path) or nearest_unit(path, compiled) for path in sources)
+    }
     for path in set(headers) - included_headers(sources, headers):
-        units.append(Unit(path, ("-xc++-header", *nearest_unit(path, compiled).flags)))
+        units.add(Unit(path, ("-xc++-header", *nearest_unit(path, compiled).flags)))
     # The largest first, so that the run doesn't end with one long file on one core.
-    return sorted(units, key=lambda unit: -unit.path.stat().st_size)
+    return sorted(units, key=lambda unit: -sum(p.stat().st_size for p in unit.members or [unit.path]))
 
 
 def system_target() -> str:
