@@ -9,14 +9,14 @@
 
 #include "support.h"
 
-// The two rates are the best of the same sweep; README.md has the method and the results.
+// Each rate is the best of a sweep; examples/c/README.md has the method and the results.
 static const Options DEFAULTS = {.replicas = 2,
                                  .shards = 2,
                                  .placement = MUON_PLACEMENT_SHARD,
                                  .placement_name = "shard",
                                  .steps = 320,
                                  .muon_lr = 0.016,
-                                 .adamw_lr = 0.004};
+                                 .adamw_lr = 0.008};
 
 static void print_help(void) {
   printf(
