@@ -1,3 +1,4 @@
+import json
 import os
 import sys
 import zipfile
@@ -23,6 +24,16 @@ print("it works")
 """
 
 
+def like_the_dev_build():
+    """With the same flags and relative paths, ccache has most objects already."""
+    presets = json.loads((ROOT / "CMakePresets.json").read_text())["configurePresets"]
+    [dev] = (preset["cacheVariables"] for preset in presets if preset["name"] == "dev")
+    defines = {name: value for name, value in dev.items() if name.startswith("CMAKE_")}
+    settings = ["-Cbuild-dir=build/dev", f"-Ccmake.build-type={defines.pop('CMAKE_BUILD_TYPE')}"]
+    defines["MUON_WITH_CUDA"] = "OFF"
+    return settings + [f"-Ccmake.define.{name}={value}" for name, value in defines.items()]
+
+
 def test_a_wheel_built_from_the_sdist_works_in_a_fresh_environment(tmp_path):
     require("scikit_build_core", load=False)
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -33,10 +44,10 @@ def test_a_wheel_built_from_the_sdist_works_in_a_fresh_environment(tmp_path):
     build_sdist = "import sys, scikit_build_core.build as b; b.build_sdist(sys.argv[1])"
     python(sys.executable, "-c", build_sdist, tmp_path, cwd=ROOT)
     [sdist] = tmp_path.glob("*.tar.gz")
-    # Unoptimised and without CUDA, the build takes a fraction of the time.
-    settings = ["-Ccmake.build-type=Debug", "-Ccmake.define.CMAKE_CXX_FLAGS_DEBUG=-O0"]
-    settings.append("-Ccmake.define.MUON_WITH_CUDA=OFF")
-    python(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-cache-dir", *settings, sdist)
+    run("tar", "-xf", sdist, "-C", tmp_path)
+    source = tmp_path / sdist.name.removesuffix(".tar.gz")
+    environment["CCACHE_BASEDIR"] = str(source)
+    python(sys.executable, "-m", "pip", "wheel", "--no-deps", *like_the_dev_build(), source)
     [wheel] = tmp_path.glob("*.whl")
     files = zipfile.ZipFile(wheel).namelist()
     assert {"meshmuon/libmuon.so.1", "meshmuon/py.typed", "meshmuon/torch/__init__.py"} <= set(
