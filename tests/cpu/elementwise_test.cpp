@@ -156,7 +156,7 @@ struct Parameter {
   }
 
   void step_on(Rig& rig, Kind kind) {
-    std::array<Binding, 2> bindings{};
+    std::vector<Binding> bindings(2);
     bindings[1] = {weight.ref(), grad.ref(),   momentum.ref(), variance.ref(),
                    master.ref(), update.ref(), nullptr,        rule};
     std::array<Decision, 2> decisions{Decision{}, decision};
@@ -248,7 +248,7 @@ TEST(Elementwise, ScanSumsInOneOrderAndDecideSettlesEachSlot) {
   for_each_index(extent, [&](const Index& index) { squares += std::pow(grad.get(index), 2.0); });
   const std::array<float, 2> seen{3, NAN};
   // Slot 0 lies outside the operation, slot 1 has no gradient, slot 2 no routes, and slot 3 two.
-  std::array<Binding, 4> bindings{};
+  std::vector<Binding> bindings(4);
   bindings[1] = {.holds = true};
   bindings[2] = {.logits = seen.data(), .first_logit = 1, .num_logits = 2};
   bindings[3] = {.grad = grad.ref(), .holds = true, .counted = true};

@@ -105,12 +105,12 @@ void set_option(Options& options, std::string_view name, std::string_view value)
 
 int64_t parse_number(std::string_view text, std::string_view what, int64_t least, int64_t most) {
   int64_t value = 0;
-  const char* const end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  const std::string digits(text);
+  const char* const end = digits.data() + digits.size();
+  const auto [stop, error] = std::from_chars(digits.data(), end, value);
   if (error != std::errc{} || stop != end || value < least || value > most) {
-    throw UsageError(std::string(what) + " is '" + std::string(text) +
-                     "'; use a whole number from " + std::to_string(least) + " to " +
-                     std::to_string(most));
+    throw UsageError(std::string(what) + " is '" + digits + "'; use a whole number from " +
+                     std::to_string(least) + " to " + std::to_string(most));
   }
   return value;
 }

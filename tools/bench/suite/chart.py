@@ -39,7 +39,7 @@ def draw(rows: dict[str, list[Figure]], path: Path) -> None:
         canvas.suptitle("Time of a whole optimizer step (shorter is better)", weight="bold")
         grid = canvas.subplots(len(panels), squeeze=False, height_ratios=heights)
         for axes, (title, bars) in zip(grid[:, 0], panels.items(), strict=True):
-            limit = LONGEST * bars[0].value
+            limit = min(LONGEST * bars[0].value, bars[-1].value)
             drawn = axes.barh(
                 [bar.name for bar in bars],
                 [min(bar.value, limit) for bar in bars],
