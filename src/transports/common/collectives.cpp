@@ -26,7 +26,7 @@ std::span<std::byte> slice(std::span<std::byte> bytes, int64_t offset, int64_t l
 
 // A buffer cut into consecutive segments, one for each rank from `first` on. The last ones may be
 // short or empty.
-class Collectives::Segments {
+class HostCollectives::Segments {
  public:
   // `count` elements for each rank.
   static Segments per_rank(const Collective& collective, int32_t size) {
@@ -62,7 +62,7 @@ class Collectives::Segments {
   int32_t size_;
 };
 
-void Collectives::run(const Collective& collective) {
+void HostCollectives::run(const Collective& collective) {
   const int32_t size = channel_.size();
   if (size == 1 || collective.count == 0) return;
   const int32_t root = collective.root;
@@ -86,7 +86,7 @@ void Collectives::run(const Collective& collective) {
   }
 }
 
-void Collectives::reduce_everywhere(const Collective& collective) {
+void HostCollectives::reduce_everywhere(const Collective& collective) {
   const int32_t size = channel_.size();
   const std::span whole(collective.data, collective.count * size_of(collective.dtype));
   if (size <= kFewRanks && std::ssize(whole) * size <= kSmallBytes) {
@@ -98,7 +98,7 @@ void Collectives::reduce_everywhere(const Collective& collective) {
   share(segments, kNobody);
 }
 
-void Collectives::reduce_to_holders(const Collective& collective, const Segments& segments) {
+void HostCollectives::reduce_to_holders(const Collective& collective, const Segments& segments) {
   const int32_t size = channel_.size();
   const int64_t piece = round_up(kRoundBytes / size, kSmallestPiece);
   for (int64_t offset = 0; offset < segments.longest(); offset += piece) {
@@ -107,7 +107,7 @@ void Collectives::reduce_to_holders(const Collective& collective, const Segments
   }
 }
 
-void Collectives::scatter_from(int32_t root, const Segments& segments) {
+void HostCollectives::scatter_from(int32_t root, const Segments& segments) {
   if (channel_.rank() == root) {
     for (int32_t peer = 0; peer < channel_.size(); ++peer) send(peer, segments.of(peer));
   }
@@ -115,7 +115,7 @@ void Collectives::scatter_from(int32_t root, const Segments& segments) {
   flush();
 }
 
-void Collectives::gather_to(int32_t root, const Segments& segments) {
+void HostCollectives::gather_to(int32_t root, const Segments& segments) {
   if (channel_.rank() == root) {
     for (int32_t peer = 0; peer < channel_.size(); ++peer) receive(peer, segments.of(peer));
   }
@@ -124,7 +124,7 @@ void Collectives::gather_to(int32_t root, const Segments& segments) {
 }
 
 // Gives every rank but `except` all the segments.
-void Collectives::share(const Segments& segments, int32_t except) {
+void HostCollectives::share(const Segments& segments, int32_t except) {
   const int32_t rank = channel_.rank();
   for (int32_t peer = 0; peer < channel_.size(); ++peer) {
     if (peer != except) send(peer, segments.of(rank));
@@ -133,24 +133,24 @@ void Collectives::share(const Segments& segments, int32_t except) {
   flush();
 }
 
-void Collectives::send(int32_t peer, std::span<std::byte> bytes) {
+void HostCollectives::send(int32_t peer, std::span<std::byte> bytes) {
   if (peer == channel_.rank() || bytes.empty()) return;
   sends_.push_back({peer, bytes.data(), std::ssize(bytes)});
 }
 
-void Collectives::receive(int32_t peer, std::span<std::byte> bytes) {
+void HostCollectives::receive(int32_t peer, std::span<std::byte> bytes) {
   if (peer == channel_.rank() || bytes.empty()) return;
   receives_.push_back({peer, bytes.data(), std::ssize(bytes)});
 }
 
-void Collectives::flush() {
+void HostCollectives::flush() {
   channel_.exchange(sends_, receives_, nullptr);
   sends_.clear();
   receives_.clear();
 }
 
 // Also receives every peer's counterpart of `own`, and then reduces them all into it.
-void Collectives::flush_and_reduce(const Collective& collective, std::span<std::byte> own) {
+void HostCollectives::flush_and_reduce(const Collective& collective, std::span<std::byte> own) {
   std::byte* slot = scratch_.reserve(std::ssize(own) * (channel_.size() - 1));
   sources_.clear();
   for (int32_t peer = 0; peer < channel_.size(); ++peer) {

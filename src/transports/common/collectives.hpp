@@ -9,9 +9,9 @@
 
 namespace muon {
 
-class Collectives {
+class HostCollectives {
  public:
-  explicit Collectives(Channel& channel) : channel_(channel) {}
+  explicit HostCollectives(Channel& channel) : channel_(channel) {}
 
   void run(const Collective& collective);
 

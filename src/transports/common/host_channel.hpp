@@ -82,7 +82,7 @@ class HostChannel : public Channel, public std::enable_shared_from_this<HostChan
   Membership next_membership(std::span<const int32_t> members);
 
   const Membership membership_;
-  Collectives collectives_{*this};
+  HostCollectives collectives_{*this};
   // Made in advance, since closing must work with no memory left.
   const Error aborted_{MUON_ERROR_ABORTED, "communication was aborted on this rank"};
   const Error out_of_memory_{MUON_ERROR_OUT_OF_MEMORY, "out of host memory"};
