@@ -45,14 +45,9 @@ meshmuon = { git = "file://$scratch/meshmuon.git" }
 debug = false
 TOML
 
+# Unoptimised, it compiles quickly, and no inlining hides two classes of the same name.
 echo "The bundled source"
-# Unoptimised, and with each folder as one file, it compiles several times faster. The latter fails
-# if two files have private names in common, which is no fault of theirs.
-quickly="-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER_LAUNCHER= "
-quickly+="-DCMAKE_PROJECT_INCLUDE=$scratch/unity.cmake"
-cp "$source_folder/tests/rust/unity.cmake" "$scratch"
-MUON_CMAKE_ARGS="$quickly -DMUON_UNITY=ON" cargo build --quiet ||
-  MUON_CMAKE_ARGS="$quickly -DMUON_UNITY=OFF" cargo build --quiet
+MUON_CMAKE_ARGS="-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER_LAUNCHER=" cargo build --quiet
 if links_libmuon; then fail "the bundled library was not linked statically"; fi
 "$program"
 
