@@ -8,9 +8,11 @@ target_link_libraries(muon_cuda_kernels PRIVATE muon_internal)
 target_compile_options(muon_cuda_kernels PRIVATE --fmad=false ${MUON_NVCC_OPTIONS})
 set_target_properties(muon_cuda_kernels PROPERTIES CUDA_ARCHITECTURES "${MUON_CUDA_ARCHITECTURES}")
 
+# Compiled in every build, so that it cannot fall behind the interface.
+add_library(muon_hopper_absent OBJECT hopper/absent.cpp)
+target_link_libraries(muon_hopper_absent PRIVATE muon_cuda_headers)
 if(NOT MUON_HAVE_HOPPER)
-  add_library(muon_hopper_kernel OBJECT hopper/absent.cpp)
-  target_link_libraries(muon_hopper_kernel PRIVATE muon_cuda_headers)
+  add_library(muon_hopper_kernel ALIAS muon_hopper_absent)
   return()
 endif()
 

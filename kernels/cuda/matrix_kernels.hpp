@@ -98,6 +98,7 @@ struct FactorKernel {
   uint32_t second_parts = 0;
   double* shared_sum = nullptr;
 
+  // NOLINTNEXTLINE(readability-non-const-parameter): store() writes through it.
   [[nodiscard]] MUON_DEVICE double factor_of(double first, double second, double* own) const {
     switch (instruction.opcode) {
       case Opcode::kLoad:

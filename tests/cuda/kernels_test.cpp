@@ -45,6 +45,7 @@ Image run_on(Device& device, Image image, const std::vector<Work>& works) {
     return blocks.back().first.get();
   };
   std::vector<void*> tensors;
+  tensors.reserve(image.tensors.size());
   for (Bytes& tensor : image.tensors) tensors.push_back(place(tensor));
   if (image.arguments) image[Space::kArguments] = image.arguments(tensors);
   Memory memory;
@@ -53,6 +54,7 @@ Image run_on(Device& device, Image image, const std::vector<Work>& works) {
   const auto failure = std::make_shared<Failure>();
   const auto queue = device.open_queue({.failure = failure});
   std::vector<std::unique_ptr<Kernel>> kernels;
+  kernels.reserve(works.size());
   for (const Work& work : works) kernels.push_back(queue->prepare(work, memory));
   queue->start(0, false);
   for (const auto& kernel : kernels) queue->launch(Stream::kCompute, *kernel, {});

@@ -164,6 +164,23 @@ TEST(Nccl, TheWatchdogEndsATransferThatNobodyWaitsForAndNamesThePeer) {
   }
 }
 
+TEST(Nccl, TheWatchdogFreesAHostThatIsBlockedOnAFullLaunchQueue) {
+  doubles::set_queue_depth(10);
+  on_ranks(2, [](Member& self) {
+    self.meet();
+    self.join(kShort);
+    if (self.rank == 1) return;
+    const auto block = self.upload({1});
+    EXPECT_TRUE(fails(MUON_ERROR_TIMEOUT, "rank 1", [&] {
+      for (int step = 0; step < 20; ++step) {
+        self.channel->collective({.data = block.get(), .count = 1}, self.stream);
+      }
+    }));
+    check_cuda(cudaStreamSynchronize(self.stream));
+  });
+  doubles::set_queue_depth(INT64_MAX);
+}
+
 TEST(Nccl, TheDeadlineRunsOnlyWhileTheDeviceIsAtTheTransfer) {
   on_ranks(2, [](Member& self) {
     self.meet();

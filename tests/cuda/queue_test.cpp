@@ -105,6 +105,7 @@ TEST_F(Queues, TheHostRunsThirtyStepsAheadWithoutAllocatingOrWaiting) {
     EXPECT_EQ(Pipeline::result_of(*pipeline.run(1, nullptr, as_graph)), Pipeline::cubed(1));
     const doubles::Counters before = doubles::counters();
     std::vector<std::shared_ptr<Completion>> runs;
+    runs.reserve(30);
     for (int step = 0; step < 30; ++step) runs.push_back(pipeline.run(step, nullptr, as_graph));
     for (int step = 0; step < 100; ++step) pipeline.run(0, nullptr, as_graph);
     EXPECT_GT(doubles::pending(), 130);

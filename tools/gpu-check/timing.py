@@ -65,8 +65,12 @@ def captured(step: Step) -> Step:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         step()
+
     # The graph does not keep its tensors alive, but `step` does.
-    return lambda: (graph.replay(), step)
+    def replay(_kept: Step = step) -> None:
+        graph.replay()
+
+    return replay
 
 
 def contenders(params: list[torch.Tensor], graphs: bool) -> dict[str, Step]:

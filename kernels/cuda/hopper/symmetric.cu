@@ -13,8 +13,8 @@
 
 #include "kernels/cuda/hopper/tiles.hpp"
 
-// CuTe calls this one function of the driver directly. The plugin must load where there is no driver,
-// so it has its own, which it does not export.
+// CuTe calls this one function of the driver directly. The plugin must load where there is no
+// driver, so it has its own, which it does not export.
 extern "C" CUresult cuDriverGetVersion(int* version) {
   return cudaDriverGetVersion(version) == cudaSuccess ? CUDA_SUCCESS : CUDA_ERROR_UNKNOWN;
 }

@@ -85,25 +85,31 @@ void Communicator::submit(cudaStream_t stream, int32_t peer,
                           const std::function<void(ncclComm_t)>& body) {
   try {
     const cuda::OnGpu scope(membership_.gpu);
-    const std::scoped_lock lock(calls_);
+    const std::scoped_lock lock(submits_);
     rethrow();
     mark(stream, on_begin, &markers_[peer - kAnyPeer]);
-    MUON_NCCL(ncclGroupStart);
-    starting_ = true;
-    try {
-      body(comm_);
-    } catch (...) {
-      // The group belongs to the thread, which may be the host's.
-      api().ncclGroupEnd();
-      throw;
-    }
-    MUON_NCCL(ncclGroupEnd);
-    settle("starting an NCCL transfer", peer);
-    starting_ = false;
+    start_group(peer, body);
     mark(stream, on_end, this);
   } catch (...) {
     give_up();
   }
+}
+
+void Communicator::start_group(int32_t peer, const std::function<void(ncclComm_t)>& body) {
+  const std::scoped_lock lock(calls_);
+  rethrow();
+  MUON_NCCL(ncclGroupStart);
+  starting_ = true;
+  try {
+    body(comm_);
+  } catch (...) {
+    // The group belongs to the thread, which may be the host's.
+    api().ncclGroupEnd();
+    throw;
+  }
+  MUON_NCCL(ncclGroupEnd);
+  settle("starting an NCCL transfer", peer);
+  starting_ = false;
 }
 
 // A host function stalls its stream, so it goes on a stream of its own, except in a capture, which
@@ -240,8 +246,7 @@ void Communicator::await_release() noexcept {
 }
 
 void Communicator::close() noexcept {
-  static const Error* const closed = new Error(MUON_ERROR_ABORTED, "the channel was destroyed");
-  end(*closed, true);
+  end(closed_, true);
   await_release();
   std::unique_lock lock(state_);
   const bool released = released_;
@@ -299,6 +304,8 @@ void Communicator::release() noexcept {
     }
     // Unlike ncclCommDestroy, this does not wait for the other ranks of the host.
     api().ncclCommAbort(std::exchange(comm, nullptr));
+    // A submit that the abort has freed may still queue a host function.
+    const std::scoped_lock lock(submits_);
     cudaStreamSynchronize(staging_stream_.get());
     cudaStreamSynchronize(marker_stream_.get());
   });

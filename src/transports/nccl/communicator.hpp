@@ -78,6 +78,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   static void on_end(void* communicator);
 
   void connect(const ncclUniqueId& id);
+  void start_group(int32_t peer, const std::function<void(ncclComm_t)>& body);
   void mark(cudaStream_t stream, cudaHostFn_t function, void* argument);
   void settle(const char* activity, int32_t peer);
   [[nodiscard]] Error timeout_error(const char* activity, int32_t peer) const;
@@ -97,7 +98,13 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   cuda::Event marker_event_;
   std::thread watchdog_;
 
-  // NCCL allows one thread in a communicator at a time.
+  const Error closed_{MUON_ERROR_ABORTED, "the channel was destroyed"};
+
+  // Keeps each transfer between its own markers.
+  std::mutex submits_;
+
+  // NCCL allows one thread in a communicator at a time. The abort needs this lock, so it is never
+  // held across a CUDA launch, which blocks when a stuck transfer has filled the driver's queue.
   std::mutex calls_;
   ncclComm_t comm_ = nullptr;
   std::atomic<bool> starting_ = false;

@@ -210,7 +210,9 @@ cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void*
     function(argument);
     return true;
   };
-  return Call().enqueue(stream, "a host function", run, true);
+  Call call;
+  if (std::ssize(call->pending) >= call->queue_depth) call.wait(call->resolve(stream)->tail);
+  return call.enqueue(stream, "a host function", run, true);
 }
 
 // NOLINTEND(readability-non-const-parameter)

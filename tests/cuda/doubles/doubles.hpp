@@ -59,6 +59,9 @@ struct HopperFaults {
 
 void set_hopper_faults(const HopperFaults& faults);
 
+// With this many operations queued, cudaLaunchHostFunc blocks until its stream is done.
+void set_queue_depth(int64_t operations);
+
 // Makes each NCCL communicator that now exists report an asynchronous error.
 void break_network();
 

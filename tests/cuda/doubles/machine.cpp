@@ -301,6 +301,11 @@ void set_hopper_faults(const HopperFaults& faults) {
   Machine::get().hopper_faults = faults;
 }
 
+void set_queue_depth(int64_t operations) {
+  const auto lock = Machine::lock();
+  Machine::get().queue_depth = operations;
+}
+
 void break_network() {
   const auto lock = Machine::lock();
   ++Machine::get().network_epoch;

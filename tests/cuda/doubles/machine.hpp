@@ -76,7 +76,12 @@ class Machine {
 
   void violate(const std::string& rule);
   // Counts a call that can fail, and says whether it is to.
-  bool fails() { return failure_in > 0 && --failure_in == 0; }
+  bool fails() { return count_down(failure_in); }
+  // Whether this call brought it to zero.
+  static bool count_down(int64_t& left) {
+    if (left == 0) return false;
+    return --left == 0;
+  }
   void created();
   void released() { --counters.live; }
 
@@ -115,6 +120,7 @@ class Machine {
   int driver_version = CUDART_VERSION;
   int num_gpus = kNumGpus;
   bool faulty = false;
+  int64_t queue_depth = INT64_MAX;
   HopperFaults hopper_faults;
   int64_t network_epoch = 0;
   std::mt19937 random{1};

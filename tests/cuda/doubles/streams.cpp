@@ -98,7 +98,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (stream->capture) return spoil(call, stream, "waiting for a stream that is capturing");
   if (!call.allowed_in_capture("a wait")) return cudaErrorStreamCaptureUnsupported;
   return call.wait(stream->tail);
@@ -106,7 +107,8 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (stream->capture) return spoil(call, stream, "querying a stream that is capturing");
   return query(call, stream->tail);
 }
@@ -128,7 +130,8 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (event->gpu != stream->gpu) return call.refuse("an event recorded on another GPU's stream");
   if (call->fails()) return cudaErrorUnknown;
   if (event->timed) call->enqueue(stream, "a timestamp", [] { return true; });
@@ -140,9 +143,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (call->fails()) return cudaErrorUnknown;
-  if (call->dropped_wait_in > 0 && --call->dropped_wait_in == 0) return cudaSuccess;
+  if (Machine::count_down(call->dropped_wait_in)) return cudaSuccess;
   if (!event->captured) {
     if (stream->capture) return spoil(call, stream, "a capture waits for an event from outside it");
     append(stream->tail, event->after);
@@ -182,7 +186,8 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
   if (stream->capture && stream->capture->spoiled) *status = cudaStreamCaptureStatusInvalidated;
   return cudaSuccess;
@@ -249,7 +254,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   Call call;
-  if ((stream = call->resolve(stream)) == nullptr) return cudaErrorInvalidResourceHandle;
+  stream = call->resolve(stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (stream->capture) return spoil(call, stream, "a graph launched into a capture");
   if (call->fails()) return cudaErrorUnknown;
   ++call->counters.graph_launches;
