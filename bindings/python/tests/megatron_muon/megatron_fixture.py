@@ -37,8 +37,8 @@ def without_a_gpu():
 
 
 @contextlib.contextmanager
-def parallel(tp):
-    parallel_state.initialize_model_parallel(tensor_model_parallel_size=tp)
+def parallel(tp, pp=1):
+    parallel_state.initialize_model_parallel(tp, pp)
     try:
         yield
     finally:

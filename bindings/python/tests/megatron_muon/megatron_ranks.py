@@ -164,6 +164,19 @@ def check_a_layer_wise_model_keeps_megatrons_division():
         assert all(len(plan["ranks"]) == 1 for plan in muon.plans())
 
 
+def check_a_pipeline_stage_without_matrices_has_muons_groups():
+    with parallel(tp=1, pp=2):
+        model = make_model()
+        for param in model.parameters():
+            param.requires_grad_(dist.get_rank() == 1 or param.ndim == 1)
+        _, optimizer = make(model=model)
+        (muon,) = inner(optimizer, Muon)
+        assert not inner(optimizer, torch.optim.SGD)
+        assert [group["momentum"] for group in muon.param_groups] == [0.95]
+        assert (train(model, optimizer)["module.router.weight"].norm() > 0) == dist.get_rank()
+        optimizer.sharded_state_dict(model.module.sharded_state_dict(), is_loading=True)
+
+
 def check_other_names_pass_through():
     with parallel(tp=2):
         model, optimizer = make("adam")

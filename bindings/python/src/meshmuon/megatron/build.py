@@ -41,9 +41,10 @@ def build(config: Any, model_chunks: Sequence[Any], groups: Any, original: CallO
     sharding = MegatronSharding(weights, groups, strategy, divides)
     for wrapper in _wrappers(optimizer):
         stand_in = wrapper.optimizer
-        params = [p for group in getattr(stand_in, "param_groups", ()) for p in group["params"]]
-        if params and all(map(sharding.takes, params)):
-            param_groups = [_group(group, stand_in, options) for group in stand_in.param_groups]
+        # Megatron gives every pipeline stage the same groups, so some of Muon's are empty here.
+        present = getattr(stand_in, "param_groups", ())
+        if present and all(group.get("optimizer") != "adam" for group in present):
+            param_groups = [_group(group, stand_in, options) for group in present]
             wrapper.optimizer = Muon(param_groups, sharding=sharding, **arguments)
             wrapper.init_state_fn = _init_state
     return optimizer

@@ -90,9 +90,6 @@ class MegatronSharding(Sharding):
         if any(weight.expert for weight in weights):
             self._tables[True] = _table(groups.expt_tp, groups.expt_dp if divides else None)
 
-    def takes(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._weights
-
     def ranks_of(self, tensor: torch.Tensor) -> tuple[int, ...]:
         table = self._tables[self._weights[id(tensor)].expert]
         return tuple(sorted(rank for replica in table for rank in replica))
