@@ -127,6 +127,8 @@ muon_status muon_mesh_shutdown(muon_mesh* mesh) {
     const std::scoped_lock lock(context.shutdown_mutex);
     if (context.shut_down) return;
     context.ended.rethrow();
+    // Steps that are only queued still need the transport.
+    if (context.device && context.stream_ordered()) context.device->synchronize();
     if (context.channel) context.channel->shutdown();
     context.shut_down = true;
     context.ended.raise({MUON_ERROR_INVALID_STATE, "the mesh was shut down"});

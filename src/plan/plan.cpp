@@ -65,6 +65,11 @@ const Job& Plan::job_serving(int32_t matrix, int32_t rank) const {
   return jobs[planned.first_job + (site - planned.sites->begin())];
 }
 
+bool Plan::is_repeated(const Job& job) const {
+  const ParamPlan& param = params[job.param];
+  return job.owner == kEveryHolder || param.sites->size() > param.layout->matrices.size();
+}
+
 int32_t Plan::owner_position(const Job& job) const {
   if (job.owner == kEveryHolder) return kEveryHolder;
   return params[job.param].bucket_mesh->position_of(job.owner);

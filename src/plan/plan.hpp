@@ -113,6 +113,8 @@ struct Plan {
   [[nodiscard]] int32_t num_ranks() const { return count_of(description->members); }
   [[nodiscard]] int64_t workspace_bytes(int32_t rank) const;
   [[nodiscard]] int64_t state_bytes(int32_t rank) const;
+  // Whether other ranks may compute the same bits as a job's worker, without comparing.
+  [[nodiscard]] bool is_repeated(const Job& job) const;
   // The job that gives `rank` its part of a matrix, or the first if it holds none.
   [[nodiscard]] const Job& job_serving(int32_t matrix, int32_t rank) const;
   // A job's owner within its bucket's mesh, or kEveryHolder.

@@ -24,6 +24,9 @@ struct Profile {
   bool widens;           // Registers take four bytes an element at any precision.
   int64_t lanes_bytes;   // Scratch to spend on working on several matrices at once.
   int64_t max_lanes;
+  // Where a batch's size can change its bits, a matrix that several ranks repeat runs alone, so
+  // that they all get the same. This is the time that adds, or 0 on a device that has no such need.
+  double alone_seconds;
 };
 
 inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
@@ -33,7 +36,8 @@ inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
                                      .padding = 16,
                                      .widens = true,
                                      .lanes_bytes = int64_t{16} << 20,
-                                     .max_lanes = 64};
+                                     .max_lanes = 64,
+                                     .alone_seconds = 0};
 
 inline constexpr Profile kCudaProfile{.default_precision = Dtype::kF16,
                                       .flops = 6e14,
@@ -42,7 +46,8 @@ inline constexpr Profile kCudaProfile{.default_precision = Dtype::kF16,
                                       .padding = 16,
                                       .widens = false,
                                       .lanes_bytes = int64_t{1} << 30,
-                                      .max_lanes = 4096};
+                                      .max_lanes = 4096,
+                                      .alone_seconds = 1e-4};
 
 constexpr const Profile& profile_of(muon_device device) {
   return device == MUON_DEVICE_CUDA ? kCudaProfile : kCpuProfile;

@@ -52,14 +52,15 @@ void match_config(const Description& description, int32_t index, ParamPlan& plan
 // The bandwidth below which replicas do better to repeat a parameter's work than to send its
 // results.
 double break_even_bandwidth(const Description& description, const ParamPlan& planned) {
-  double flops = 0;
+  double seconds = 0;
   double bytes = 0;
   for (const Matrix& matrix : planned.layout->matrices) {
     const auto [n, m] = std::minmax(matrix.rows, matrix.columns);
-    flops += flops_of(planned.blocks, n, m);
+    seconds += flops_of(planned.blocks, n, m) / description.profile.flops +
+               description.profile.alone_seconds;
     bytes += static_cast<double>(n * m * size_of(description.precision));
   }
-  return flops == 0 ? 0 : bytes / (flops / description.profile.flops);
+  return bytes == 0 ? 0 : bytes / seconds;
 }
 
 bool replicates(const Param& param, const std::string& axis_name) {

@@ -79,7 +79,9 @@ class Meter {
       const int64_t gram = extent.n * extent.n * size_of(Dtype::kF32);
       footprint.norms += size_of(Dtype::kF64);
       footprint.grams += gram;
-      send(worker, worker, size_of(Dtype::kF64) + gram * count_of(blocks));
+      const Crew& crew = *plan_.params[job.param].crew;
+      const int64_t rounds = crew.holders(crew.shard_of(worker)).size() > 1 ? 2 : 1;
+      send(worker, worker, rounds * (size_of(Dtype::kF64) + gram * count_of(blocks)));
     }
   }
 

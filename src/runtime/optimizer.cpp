@@ -17,10 +17,8 @@ Dtype dtype_of(const Param& param, muon_role role) {
 
 // Ranks that repeat each other's work must get the same bits, so none may choose kernels by timing.
 bool needs_fixed_kernels(const Plan& plan) {
-  return plan.description->deterministic || std::ranges::any_of(plan.jobs, [&](const Job& job) {
-           const ParamPlan& param = plan.params[job.param];
-           return job.owner == kEveryHolder || param.sites->size() > param.layout->matrices.size();
-         });
+  return plan.description->deterministic ||
+         std::ranges::any_of(plan.jobs, [&](const Job& job) { return plan.is_repeated(job); });
 }
 
 }  // namespace
@@ -140,6 +138,8 @@ void Optimizer::check_usable() {
 
 void Optimizer::check_between_steps() {
   if (!executor_) return;
+  // The caller's graphs replay on streams that only the device knows of.
+  if (stepper_->pinned() && !failure_->raised()) context_->device->synchronize();
   if (failure_->raised() || (context_->stream_ordered() && !executor_->launching())) return drain();
   if (busy()) {
     fail(MUON_ERROR_INVALID_STATE, "a step or a collective is still running; wait for it first");

@@ -44,6 +44,7 @@ void stage_step(Optimizer& optimizer, const StepOptions& options, const Binder& 
   executor.connect(*stepper.executable());
   executor.upload_only(stepper.executable(),
                        {.arguments = stepper.arguments(), .stream = options.stream});
+  stepper.note_upload();
   optimizer.failure().rethrow();
 }
 
@@ -71,11 +72,14 @@ void Step::begin(const Binder& bind) {
   stepper.set_early(options_.early);
 
   if (captured_) {
-    if (options_.early || !can_capture(*optimizer_) || stepper.stale()) {
+    if (options_.early || !can_capture(*optimizer_) || stepper.stale() || !stepper.uploaded()) {
       fail(MUON_ERROR_INVALID_STATE, "to capture a step, call muon_optimizer_stage with the same ",
-           "description first; it cannot be early, and several ranks need NCCL");
+           "tensors and hyperparameters first, gradients included; it cannot be early, and several "
+           "ranks need NCCL");
     }
     stepper.pin();
+  } else if (optimizer_->context()->stream_ordered()) {
+    stepper.note_upload();
   }
   fail_on_error([&] {
     submitted_.assign(plan_->buckets.size(), !options_.early);

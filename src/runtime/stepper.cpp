@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "src/base/hash.hpp"
+
 namespace muon {
 
 Slots slots_of(const Plan& plan) { return {0, count_of(plan.params)}; }
@@ -136,6 +138,18 @@ const std::shared_ptr<Executable>& Stepper::executable() {
   if (stale())
     executable_ = std::make_shared<Executable>(make_step_schedule(*plan_, rank_, shape_), blocks_);
   return executable_;
+}
+
+uint64_t Stepper::arguments_fingerprint() const {
+  Hash hash;
+  for (const Binding& binding : bindings_) {
+    hash.add(binding.rule.fingerprint, reinterpret_cast<uintptr_t>(binding.logits));
+    for (const TensorRef& tensor : {binding.weight, binding.grad, binding.momentum,
+                                    binding.variance, binding.master, binding.update}) {
+      hash.add(reinterpret_cast<uintptr_t>(tensor.data), static_cast<int32_t>(tensor.dtype));
+    }
+  }
+  return hash.value();
 }
 
 void Stepper::pin() {

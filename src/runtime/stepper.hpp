@@ -52,11 +52,17 @@ class Stepper {
   }
   // Keeps the executable for good: a graph of the caller's refers to it.
   void pin();
+  [[nodiscard]] bool pinned() const { return !pinned_.empty(); }
+  // A captured step uploads nothing, so it runs with the arguments that were last uploaded.
+  void note_upload() { uploaded_ = arguments_fingerprint(); }
+  [[nodiscard]] bool uploaded() const { return uploaded_ == arguments_fingerprint(); }
 
  private:
   // Sets a part of the shape, and drops the executable if that changes it.
   template <typename Value>
   void reshape(Value& part, const Value& value);
+
+  [[nodiscard]] uint64_t arguments_fingerprint() const;
 
   Device& device_;
   std::shared_ptr<const Plan> plan_;
@@ -69,6 +75,7 @@ class Stepper {
   StepShape shape_;
   std::shared_ptr<Executable> executable_;
   std::vector<std::shared_ptr<Executable>> pinned_;
+  uint64_t uploaded_ = 0;
 };
 
 }  // namespace muon

@@ -35,6 +35,7 @@ Tables tables_of(const Plan& plan, std::span<const Bucket> buckets) {
 struct Squad {
   int32_t team = 0;
   int32_t group = 0;
+  const Crew* crew = nullptr;
   std::vector<Resident> residents;
 };
 
@@ -147,6 +148,10 @@ class StepBuilder {
     return plan_.description->params[resident.job->param].group;
   }
 
+  [[nodiscard]] bool runs_alone(const Resident& resident) const {
+    return plan_.profile.alone_seconds > 0 && plan_.is_repeated(*resident.job);
+  }
+
   const Program& program_of(const Resident& resident) {
     const bool square = resident.rows == resident.columns;
     Program& program = programs_[{group_of(resident), square}];
@@ -171,7 +176,7 @@ class StepBuilder {
                        .shared = shared.empty() ? 0 : shared.front().offset,
                        .program = program};
     const Lane lane = lane_of(plan_.profile, precision_, work.n(), work.m());
-    work.lanes = lanes_for(plan_.profile, lane, count);
+    work.lanes = runs_alone(first) ? 1 : lanes_for(plan_.profile, lane, count);
     std::vector<Range> reads = std::move(shared);
     reads.push_back({Space::kWorkspace, work.offset, count * work.stride});
     std::vector<Range> writes = reads;
@@ -185,7 +190,7 @@ class StepBuilder {
       const Resident& first = residents.front();
       const auto end = std::ranges::find_if(residents, [&](const Resident& other) {
         return other.rows != first.rows || other.columns != first.columns ||
-               program_of(other) != program_of(first);
+               runs_alone(other) != runs_alone(first) || program_of(other) != program_of(first);
       });
       orthogonalize(bucket, first, end - residents.begin(), program_of(first));
       residents = {end, residents.end()};
@@ -195,15 +200,17 @@ class StepBuilder {
   std::vector<Squad> squads_of(std::span<const Resident> residents) {
     std::vector<Squad> squads;
     for (const Resident& resident : residents) {
+      const Crew* crew = plan_.params[resident.job->param].crew.get();
       std::vector<int32_t> ranks;
       for (const Holding& holding : resident.job->holdings) {
-        ranks.push_back(plan_.params[resident.job->param].crew->source(rank_, holding.shard));
+        ranks.push_back(crew->source(rank_, holding.shard));
       }
       const int32_t team = schedule_.team_of(ranks);
       const int32_t group = group_of(resident);
-      auto squad = std::ranges::find_if(
-          squads, [&](const Squad& other) { return other.team == team && other.group == group; });
-      if (squad == squads.end()) squad = squads.insert(squad, {team, group});
+      auto squad = std::ranges::find_if(squads, [&](const Squad& other) {
+        return other.team == team && other.group == group && other.crew == crew;
+      });
+      if (squad == squads.end()) squad = squads.insert(squad, {team, group, crew});
       squad->residents.push_back(resident);
     }
     return squads;
@@ -224,11 +231,19 @@ class StepBuilder {
         orthogonalize(bucket, resident, 1, programs[index], {index < 2 ? norm : gram});
       }
       if (index == 1 || index + 1 == programs.size()) continue;
-      add("sum", Phase::kExchange, bucket,
-          Collect{.team = squad.team,
-                  .data = index == 0 ? norms : grams,
-                  .dtype = index == 0 ? Dtype::kF64 : Dtype::kF32});
+      sum(bucket, squad, index == 0 ? norms : grams, index == 0 ? Dtype::kF64 : Dtype::kF32);
     }
+  }
+
+  // Each replica's team may add in an order of its own, so all then take the first one's total.
+  void sum(int32_t bucket, const Squad& squad, const Range& data, Dtype dtype) {
+    add("sum", Phase::kExchange, bucket,
+        Collect{CollectiveKind::kAllReduce, squad.team, data, dtype});
+    const auto replicas = squad.crew->holders(squad.crew->shard_of(rank_));
+    if (replicas.size() == 1) return;
+    const int32_t team = schedule_.team_of({replicas.begin(), replicas.end()});
+    add("share sums", Phase::kExchange, bucket,
+        Collect{CollectiveKind::kBroadcast, team, data, dtype});
   }
 
   // Grows `region` by `bytes`, and returns the new part.

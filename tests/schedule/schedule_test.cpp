@@ -37,6 +37,44 @@ std::vector<Schedule> schedules_of(const Plan& plan, bool early = false) {
   return schedules;
 }
 
+// The most lanes of any Newton-Schulz operation on the first rank.
+int64_t most_lanes(const Scenario& scenario, muon_device device) {
+  const std::vector<Schedule> schedules = schedules_of(*plan_of(scenario, device));
+  int64_t lanes = 0;
+  for (const Operation& operation : schedules.front().operations) {
+    if (const auto* work = std::get_if<Orthogonalize>(std::get_if<Work>(&operation.action))) {
+      lanes = std::max(lanes, work->lanes);
+    }
+  }
+  return lanes;
+}
+
+TEST(Replicas, OnAGpuRepeatAMatrixOutsideAnyBatch) {
+  Scenario scenario{.axes = {{"replicate", 2}},
+                    .params = {{"stack", {8, 16, 32}, {replicate()}, {.batch = {0}}}}};
+  EXPECT_EQ(most_lanes(scenario, MUON_DEVICE_CUDA), 4);
+  scenario.params.front().strategy = MUON_STRATEGY_DUPLICATED;
+  EXPECT_EQ(most_lanes(scenario, MUON_DEVICE_CUDA), 1);
+  EXPECT_EQ(most_lanes(scenario, MUON_DEVICE_CPU), 8);
+}
+
+TEST(Replicas, OfADistributedGramTakeOneReplicasSums) {
+  Scenario scenario{.axes = {{"replicate", 2}, {"shard", 2}},
+                    .params = {{"w", {8, 32}, {replicate(), shard(1)}}}};
+  scenario.params.front().strategy = MUON_STRATEGY_DISTRIBUTED_GRAM;
+  const Schedule schedule = schedules_of(*plan_of(scenario, MUON_DEVICE_CUDA)).back();
+  int sums = 0;
+  for (auto operation = schedule.operations.begin(); operation != schedule.operations.end();
+       ++operation) {
+    if (!operation->name.starts_with("sum")) continue;
+    const auto& next = std::get<Collect>((operation + 1)->action);
+    EXPECT_EQ(next.kind, CollectiveKind::kBroadcast);
+    EXPECT_EQ(schedule.teams[next.team], (std::vector<int32_t>{1, 3}));
+    ++sums;
+  }
+  EXPECT_GE(sums, 2);
+}
+
 TEST(RaceChecker, PassesRandomLayoutsOnBothDevices) {
   EXPECT_EQ(check_schedules(layers_on_hsdp(), MUON_DEVICE_CPU), "");
   for (uint64_t seed = 0; seed < 200; ++seed) {
