@@ -16,7 +16,10 @@
  * - **Threads.** Any call may come from any thread, unless its comment says otherwise. A handle
  *   must not be destroyed while another call is using that same handle.
  * - **Collective** calls are made by every rank of the mesh, in the same order. Bad input on one
- *   rank is reported on all of them, and changes nothing.
+ *   rank is reported on all of them, and changes nothing. In a step or a bucket's collective, that
+ *   rank's message gives the cause, and the others' name the parameter and that rank. A call with
+ *   a NULL handle or result pointer, or one out of turn, is refused on its own rank alone and may
+ * be made again; the other ranks wait for it until the timeout.
  * - Shapes, strides and offsets count elements, not bytes. Dimensions and ranks count from 0.
  */
 #ifndef MUON_H
@@ -88,7 +91,8 @@ enum muon_dtype_values {
 
 /** What a tensor is to its parameter: one of ::muon_role_values. */
 typedef int32_t muon_role;
-/** Values of ::muon_role. All but the last three have the shape of this rank's shard. */
+/** Values of ::muon_role. All but the last three have the shape of this rank's shard. Each tensor
+ *  has its own strides, except that a parameter's momentum, variance and master share theirs. */
 enum muon_role_values {
   MUON_ROLE_WEIGHT = 0,   /**< The weight. Updated in place, unless there is an update tensor. */
   MUON_ROLE_GRAD = 1,     /**< The gradient. A step only reads it, and skips a parameter without. */
@@ -435,7 +439,8 @@ enum muon_strategy_values {
   MUON_STRATEGY_OWNER_ACROSS_REPLICAS = 3, /**< Reported only: the result also goes to replicas. */
   /** Several ranks orthogonalise it. As a request: every holder gathers it and does so. */
   MUON_STRATEGY_DUPLICATED = 4,
-  /** It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. */
+  /** It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. It
+   *  needs Frobenius preconditioning, no `adaptive`, and equally many replicas of each shard. */
   MUON_STRATEGY_DISTRIBUTED_GRAM = 5,
   MUON_STRATEGY_BLOCKWISE = 6 /**< Each shard is its own matrix. This changes the result. */
 };
@@ -753,7 +758,8 @@ typedef struct muon_matrix_info {
   int32_t owner_rank;     /**< The same rank within the optimizer's mesh. */
 } muon_matrix_info;
 
-/** One rank's share of a step. Bytes count matrix data, not the guards' few numbers. */
+/** One rank's share of a step. Bytes count matrix data, not the guards' few numbers; an all-reduce
+ *  of distributed Gram counts as its payload, once each way. */
 typedef struct muon_rank_info {
   uint32_t struct_size;    /**< `sizeof(muon_rank_info)`. */
   int32_t num_matrices;    /**< The matrices that it orthogonalises. */
@@ -845,7 +851,8 @@ MUON_API muon_status muon_collective_desc_init(muon_collective_desc* desc, size_
 /**
  * Starts filling each ::MUON_ROLE_FULL_WEIGHT from the ranks' ::MUON_ROLE_WEIGHT: an all-gather if
  * it is sharded, a broadcast if owned, a copy if replicated. Collective over the optimizer's mesh.
- * Only a bucket's first such call blocks. The caller owns the request.
+ * Only a bucket's first such call blocks. The caller owns the request. Explicit boxes must give
+ * each shard equally many replicas.
  */
 MUON_API muon_status muon_bucket_unshard(muon_bucket* bucket, const muon_collective_desc* desc,
                                          muon_request** request);

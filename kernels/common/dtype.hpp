@@ -1,6 +1,7 @@
 // Element types and their conversions, for host and device code alike.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 #include <cstring>
 
@@ -31,6 +32,10 @@ constexpr const char* name_of(Dtype dtype) {
     default:
       return "fp64";
   }
+}
+
+MUON_HOST_DEVICE constexpr bool is_finite(double value) {
+  return value >= -DBL_MAX && value <= DBL_MAX;
 }
 
 MUON_HOST_DEVICE inline uint32_t bits_of(float value) {

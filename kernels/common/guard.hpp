@@ -8,8 +8,6 @@
 
 namespace muon {
 
-MUON_HOST_DEVICE inline bool is_finite(double value) { return value - value == 0; }
-
 // `squares` is the sum of the local gradient's squares in double precision, which only an infinity
 // or a NaN can make non-finite; 0 without a gradient.
 MUON_HOST_DEVICE inline Vote cast_vote(const Binding& binding, double squares) {

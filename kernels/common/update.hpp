@@ -61,7 +61,7 @@ MUON_HOST_DEVICE inline Change change_of(const Rule& rule, const Route& route,
   if (route.logit >= 0 && rule.qk_threshold > 0) {
     const double logit = logits[route.logit];
     // An overflowed logit would zero the head, so it is treated as unseen.
-    if (logit > rule.qk_threshold && logit - logit == 0) clip = rule.qk_threshold / logit;
+    if (logit > rule.qk_threshold && is_finite(logit)) clip = rule.qk_threshold / logit;
     if (route.shares_clip) clip = sqrt(clip);
   }
   return {static_cast<float>((clip - 1) - clip * shrink),

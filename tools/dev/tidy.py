@@ -111,7 +111,9 @@ def select_units(paths: list[Path], compiled: dict[Path, Unit]) -> list[Unit]:
     for path in set(headers) - included_headers(sources, headers):
         units.add(Unit(path, ("-xc++-header", *nearest_unit(path, compiled).flags)))
     # The largest first, so that the run doesn't end with one long file on one core.
-    return sorted(units, key=lambda unit: -sum(p.stat().st_size for p in unit.members or [unit.path]))
+    return sorted(
+        units, key=lambda unit: -sum(p.stat().st_size for p in unit.members or [unit.path])
+    )
 
 
 def system_target() -> str:

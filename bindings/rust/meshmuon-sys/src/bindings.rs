@@ -85,7 +85,7 @@ pub const MUON_ROLE_LOGITS: muon_role_values = 6;
 pub const MUON_ROLE_FULL_WEIGHT: muon_role_values = 7;
 #[doc = "< The unsharded gradient that muon_bucket_reduce() reads."]
 pub const MUON_ROLE_FULL_GRAD: muon_role_values = 8;
-#[doc = "Values of muon_role. All but the last three have the shape of this rank's shard."]
+#[doc = "Values of muon_role. All but the last three have the shape of this rank's shard. Each tensor has its own strides, except that a parameter's momentum, variance and master share theirs."]
 pub type muon_role_values = i32;
 #[doc = "The caller's memory, on the mesh's device. Calls take an array of these, in any order."]
 #[repr(C)]
@@ -609,7 +609,7 @@ pub const MUON_STRATEGY_OWNER: muon_strategy_values = 2;
 pub const MUON_STRATEGY_OWNER_ACROSS_REPLICAS: muon_strategy_values = 3;
 #[doc = "Several ranks orthogonalise it. As a request: every holder gathers it and does so."]
 pub const MUON_STRATEGY_DUPLICATED: muon_strategy_values = 4;
-#[doc = "It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding."]
+#[doc = "It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. It needs Frobenius preconditioning, no `adaptive`, and equally many replicas of each shard."]
 pub const MUON_STRATEGY_DISTRIBUTED_GRAM: muon_strategy_values = 5;
 #[doc = "< Each shard is its own matrix. This changes the result."]
 pub const MUON_STRATEGY_BLOCKWISE: muon_strategy_values = 6;
@@ -1199,7 +1199,7 @@ const _: () = {
     ["Offset of field: muon_matrix_info::owner_rank"]
         [::core::mem::offset_of!(muon_matrix_info, owner_rank) - 44usize];
 };
-#[doc = "One rank's share of a step. Bytes count matrix data, not the guards' few numbers."]
+#[doc = "One rank's share of a step. Bytes count matrix data, not the guards' few numbers; an all-reduce of distributed Gram counts as its payload, once each way."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct muon_rank_info {
@@ -1723,7 +1723,7 @@ functions! {
     ) -> muon_status;
     #[doc = "Fills `size` bytes of `desc` with the defaults."]
     pub fn muon_collective_desc_init(desc: *mut muon_collective_desc, size: usize) -> muon_status;
-    #[doc = "Starts filling each MUON_ROLE_FULL_WEIGHT from the ranks' MUON_ROLE_WEIGHT: an all-gather if it is sharded, a broadcast if owned, a copy if replicated. Collective over the optimizer's mesh. Only a bucket's first such call blocks. The caller owns the request."]
+    #[doc = "Starts filling each MUON_ROLE_FULL_WEIGHT from the ranks' MUON_ROLE_WEIGHT: an all-gather if it is sharded, a broadcast if owned, a copy if replicated. Collective over the optimizer's mesh. Only a bucket's first such call blocks. The caller owns the request. Explicit boxes must give each shard equally many replicas."]
     pub fn muon_bucket_unshard(
         bucket: *mut muon_bucket,
         desc: *const muon_collective_desc,
