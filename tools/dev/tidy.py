@@ -1,7 +1,7 @@
 """Runs clang-tidy on C and C++ files in parallel, with the flags that the build gives them.
 
 A file that the build compiles several times is checked once, and a header is checked with the
-files that include it. Files that the build compiles together are checked together, if all are named.
+files that include it. Files that the build compiles as one are checked as one, if all are named.
 """
 
 import argparse

@@ -40,7 +40,7 @@ def orthogonalize(
 
 
 def _stacked(leaves: list[jax.Array], layout: Layout, function: StackFunction) -> list[jax.Array]:
-    """Applies `function` to all the leaves' matrices, or to this device's parts of them, at once."""
+    """Applies `function` at once to the leaves' matrices, or to this device's parts of them."""
     order = layout.batch + layout.matrix
     stack = jnp.stack([leaf.transpose(order) for leaf in leaves])
     flat = stack.reshape(-1, *stack.shape[1 + len(layout.batch) :])
