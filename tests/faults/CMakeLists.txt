@@ -24,7 +24,6 @@ set_tests_properties(faults_slow PROPERTIES LABELS slow RUN_SERIAL ON)
 muon_add_gtest(faults_injection LIBRARIES faults_job muon_static
                SOURCES endurance_test.cpp injection_test.cpp injector.cpp limits_test.cpp)
 set(open_cpu_device _ZN4muon15open_cpu_deviceERKNS_13DeviceOptionsE)
-target_compile_definitions(faults_injection_test PRIVATE MUON_OPEN_DEVICE="${open_cpu_device}")
 target_link_options(faults_injection_test PRIVATE "LINKER:--wrap=${open_cpu_device}")
 if(MUON_SANITIZE)
   set_tests_properties(faults_injection PROPERTIES

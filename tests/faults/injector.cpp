@@ -103,24 +103,26 @@ class FlakyDevice final : public Device {
   std::shared_ptr<Device> device_;
 };
 
-// Each block starts with its size.
-constexpr size_t kHeader = __STDCPP_DEFAULT_NEW_ALIGNMENT__;
+// Each block starts with this.
+struct alignas(__STDCPP_DEFAULT_NEW_ALIGNMENT__) Header {
+  int64_t bytes;
+};
 
 void* take(size_t bytes) noexcept {
   requested_bytes.fetch_add(static_cast<int64_t>(bytes), kRelaxed);
-  auto* block = static_cast<size_t*>(
-      use_fails(Resource::kHostMemory) ? nullptr : std::malloc(kHeader + bytes));
-  if (block == nullptr) return nullptr;
-  *block = bytes;
-  live_bytes.fetch_add(static_cast<int64_t>(bytes), kRelaxed);
-  return block + kHeader / sizeof(size_t);
+  if (use_fails(Resource::kHostMemory)) return nullptr;
+  auto* header = static_cast<Header*>(std::malloc(sizeof(Header) + bytes));
+  if (header == nullptr) return nullptr;
+  header->bytes = static_cast<int64_t>(bytes);
+  live_bytes.fetch_add(header->bytes, kRelaxed);
+  return header + 1;
 }
 
 void give_back(void* memory) noexcept {
   if (memory == nullptr) return;
-  size_t* block = static_cast<size_t*>(memory) - kHeader / sizeof(size_t);
-  live_bytes.fetch_sub(static_cast<int64_t>(*block), kRelaxed);
-  std::free(block);
+  Header* header = static_cast<Header*>(memory) - 1;
+  live_bytes.fetch_sub(header->bytes, kRelaxed);
+  std::free(header);
 }
 
 template <typename Function>
@@ -153,6 +155,7 @@ Holdings holdings() { return {live_bytes, live_blocks, live_threads, count_open_
 int64_t bytes_ever_requested() { return requested_bytes; }
 
 // The names that the linker's --wrap gives to open_cpu_device().
+#define MUON_OPEN_DEVICE "_ZN4muon15open_cpu_deviceERKNS_13DeviceOptionsE"
 std::shared_ptr<Device> open_real_device(const DeviceOptions& options) asm(
     "__real_" MUON_OPEN_DEVICE);
 std::shared_ptr<Device> open_flaky_device(const DeviceOptions& options) asm(

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 /* ISO C has no cast from an object pointer to a function pointer. */
-#define LOAD(library, name) \
-  __typeof__(&(name)) name; \
+#define LOAD(library, name)   \
+  __typeof__ (&(name))(name); \
   *(void**)&(name) = dlsym(library, #name)
 
 static void require(int condition, const char* what) {
