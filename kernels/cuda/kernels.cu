@@ -14,8 +14,12 @@ struct GpuBlock {
   }
 };
 
+// Without a stated number of blocks, ptxas may spill registers to fit more of them on a processor.
+constexpr int kResidentBlocks = 2;
+
 template <typename AnyKernel>
-__global__ void __launch_bounds__(kThreads) run_kernel(const __grid_constant__ AnyKernel kernel) {
+__global__ void __launch_bounds__(kThreads, kResidentBlocks)
+    run_kernel(const __grid_constant__ AnyKernel kernel) {
   // Raw bytes, because shared memory cannot have initialisers.
   using Shared = typename AnyKernel::Shared;
   __shared__ alignas(Shared) unsigned char storage[sizeof(Shared)];
