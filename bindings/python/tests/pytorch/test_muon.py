@@ -362,6 +362,23 @@ def test_state_that_is_loaded_in_place_is_used():
     assert_same(take_steps(target, [4]), take_steps(source, [4]))
 
 
+def test_a_loaded_step_count_wins_over_one_that_the_library_ran_ahead_to():
+    bias = torch.nn.Parameter(torch.ones(3))
+    bias.grad = torch.ones(3)
+    optimizer = Muon([{"params": [bias], "algorithm": "adamw"}])
+    optimizer.step()
+    saved = copy.deepcopy(optimizer.state_dict())
+    optimizer._engines[0].optimizer.step_counts = [2]  # As a step that failed half way leaves it.
+    optimizer.load_state_dict(saved)
+    optimizer.close()
+    assert optimizer.state[bias]["step"] == 1
+
+
+def test_a_step_with_no_gradient_at_all_warns():
+    with pytest.warns(RuntimeWarning, match="no gradient at all"):
+        Muon([torch.nn.Parameter(torch.ones(2, 3))]).step()
+
+
 def test_it_resumes_from_torchs_state_dict_without_sharing_it():
     theirs = torch.optim.Muon([param(12, 20)], lr=0.02, momentum=0.9)
     [start] = take_steps(theirs, [1, 2, 3])

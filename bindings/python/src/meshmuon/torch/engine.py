@@ -134,12 +134,14 @@ class StepCounts:
         ]
 
     def adopt(self, states: States) -> None:
+        changed = self._shown != self._known.astype(np.float32)
         for index, tensor, view in self._counted:
             state = states.get(tensor)
             if state and state.get("step") is not view:
                 self._shown[index] = float(state.get("step", 0))
                 state["step"] = view
-        changed = self._shown != self._known.astype(np.float32)
+                # Even if it equals the mirror: a failed step or a replayed graph outruns that.
+                changed[index] = True
         if changed.any():
             self._known = np.where(changed, self._shown.astype(np.int64), self._read())
             self.undo()

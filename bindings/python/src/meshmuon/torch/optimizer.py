@@ -266,7 +266,7 @@ class Muon(torch.optim.Optimizer):
 
     def _refresh_counts(self) -> None:
         for engine in self._engines:
-            # A failed optimizer can still be saved, with the counts of its last good step.
+            # An optimizer that has failed can still be saved, and closed.
             with contextlib.suppress(MuonError):
                 engine.refresh_counts(self.state)
 
@@ -347,6 +347,13 @@ class Muon(torch.optim.Optimizer):
             raise
         for stats in self.last_stats:
             _warn_of_skips(stats)
+        idle = all(grad is None for batch in batches for grad in batch.arrays["grads"])
+        if batches and idle and not any(stats.num_partial_grad for stats in self.last_stats):
+            message = (
+                "Muon found no gradient at all. If the model was sharded after the optimizer was "
+                "made, it has new parameters: make the optimizer afterwards"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def _all_params(self) -> list[torch.Tensor]:
         return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))

@@ -85,6 +85,9 @@ def zeros_like(param: Any, dtype: torch.dtype) -> torch.Tensor:
     zeros = torch.zeros_like(local(param), dtype=dtype, memory_format=torch.preserve_format)
     if not is_dtensor(param):
         return zeros
+    if zeros.device.type != param.device_mesh.device_type:
+        # An offloaded shard, which from_local would move to the mesh's device.
+        return torch.zeros_like(param.detach(), dtype=dtype)
     return dtensors().DTensor.from_local(
         zeros, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
     )
