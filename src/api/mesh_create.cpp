@@ -123,7 +123,7 @@ std::unique_ptr<muon_mesh> create_on_nccl(const muon_mesh_desc& desc) {
   if (desc.device != MUON_DEVICE_CUDA) refuse("NCCL needs the CUDA device");
   const ChannelOptions options =
       desc.nccl_comm == nullptr ? stated_place(desc) : channel_options(desc, 0, 1);
-  const std::shared_ptr<Context> context = make_context(desc, 0);
+  std::shared_ptr<Context> context = make_context(desc, 0);
   open_device(*context, desc, 1);
   context->channel = load_plugin("nccl").open_channel(desc, options, context->device);
   context->rank = context->channel->rank();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -32,8 +33,8 @@ int64_t flatten(const Shape& shape, const std::vector<int32_t>& dims, Index& ste
 
 Sides sides_of(const Shape& shape, const View& view) {
   const int32_t ndim = count_of(shape);
-  std::vector<int32_t> rest;
-  for (int32_t dim = 0; dim < ndim; ++dim) rest.push_back(dim);
+  std::vector<int32_t> rest(ndim);
+  std::iota(rest.begin(), rest.end(), 0);
   const auto take = [&](std::vector<int32_t> axes) {
     for (int32_t& axis : axes) {
       axis = checked_dim(axis, ndim);

@@ -101,10 +101,16 @@ std::function<void(void*)> Executor::call_of(const Executable& executable,
                        void* stream) { channel->collective(collective, stream); });
 }
 
-void Executor::connect(Executable& executable) {
-  const Schedule& schedule = executable.schedule;
+void Executor::open_teams(const Schedule& schedule) {
   guarded([&] {
     for (int32_t team = 0; team < count_of(schedule.teams); ++team) channel_of(schedule, team);
+  });
+}
+
+void Executor::connect(Executable& executable) {
+  const Schedule& schedule = executable.schedule;
+  open_teams(schedule);
+  guarded([&] {
     for (size_t index = 0; index < schedule.operations.size(); ++index) {
       const Operation& operation = schedule.operations[index];
       if (operation.stream == Stream::kTransfer && !executable.calls[index]) {

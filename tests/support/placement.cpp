@@ -74,6 +74,7 @@ Indices strided_chunk(const Indices& indices, int64_t parts, int64_t count, int6
 
 std::vector<Indices> all_indices(const Shape& origin, const Shape& extent) {
   std::vector<Indices> indices;
+  indices.reserve(extent.size());
   for (size_t dim = 0; dim < extent.size(); ++dim) {
     indices.push_back(count_from(origin.empty() ? 0 : origin[dim], extent[dim]));
   }
