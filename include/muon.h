@@ -6,9 +6,12 @@
  *
  * - **Errors.** A call returns a ::muon_status. After a failure, muon_last_error() names the
  *   parameter, the cause and the fix.
- * - **Structs** start with `struct_size` and only grow at their end. Fill one with its `_init`
- *   function, then set the fields you need. In an array, every element has the same `struct_size`.
- *   A field that this library does not know must be zero.
+ * - **Structs** start with `struct_size`. Fill one with its `_init` function, then set the fields
+ *   you need. Zero is the default of every other field, except in ::muon_group_desc and for
+ *   muon_mesh_desc::device_index. In an array, every element has the same `struct_size`.
+ * - **Growth.** Later versions add functions, enum values, and fields at the end of structs. They
+ *   take a missing field as zero. A field that this library does not know must be zero. Expect
+ *   values that you do not know in what the library reports.
  * - **Ownership.** Descriptions, strings and arrays are copied before a call returns. Only the data
  *   that a ::muon_tensor points to is borrowed, until the step or request that uses it is done.
  * - **Handles** keep their parents alive, so they may be destroyed in any order. Destroying accepts
@@ -17,9 +20,10 @@
  *   must not be destroyed while another call is using that same handle.
  * - **Collective** calls are made by every rank of the mesh, in the same order. Bad input on one
  *   rank is reported on all of them, and changes nothing. In a step or a bucket's collective, that
- *   rank's message gives the cause, and the others' name the parameter and that rank. A call with
- *   a NULL handle or result pointer, or one out of turn, is refused on its own rank alone and may
- * be made again; the other ranks wait for it until the timeout.
+ *   rank's message gives the cause, and the others' name the parameter and that rank. A call with a
+ *   NULL handle or result pointer, or one out of turn, is refused on its own rank alone and may be
+ *   made again; the other ranks wait for it until the timeout.
+ * - **Local** calls involve no other rank. A call is local unless it says that it is collective.
  * - Shapes, strides and offsets count elements, not bytes. Dimensions and ranks count from 0.
  */
 #ifndef MUON_H
@@ -43,8 +47,8 @@ extern "C" {
  *  Versions, errors, limits and tensors.
  *  @{ */
 
-#define MUON_VERSION_MAJOR 0 /**< Changes only with the ABI. */
-#define MUON_VERSION_MINOR 1 /**< Changes when something is added. */
+#define MUON_VERSION_MAJOR 1 /**< The ABI, and the soname. */
+#define MUON_VERSION_MINOR 0 /**< Changes when something is added. */
 #define MUON_VERSION_PATCH 0 /**< Changes with a fix. */
 
 /** Input past a limit is refused at once. A tensor may also have at most 2^44 elements. */
@@ -56,7 +60,7 @@ enum muon_limits {
   MUON_MAX_MATRICES = 4194304, /**< Matrices in an optimizer. */
   MUON_MAX_BOXES = 65536,      /**< Explicit boxes, sections or heads of one parameter. */
   MUON_MAX_NAME = 1024,        /**< Bytes in a name or a pattern. */
-  MUON_MAX_STEPS = 64,         /**< Newton-Schulz steps, and rows of a coefficient table. */
+  MUON_MAX_NS_STEPS = 64,      /**< Newton-Schulz steps, and rows of a coefficient table. */
   MUON_NCCL_ID_BYTES = 128     /**< Size of an NCCL unique id. */
 };
 
@@ -91,8 +95,8 @@ enum muon_dtype_values {
 
 /** What a tensor is to its parameter: one of ::muon_role_values. */
 typedef int32_t muon_role;
-/** Values of ::muon_role. All but the last three have the shape of this rank's shard. Each tensor
- *  has its own strides, except that a parameter's momentum, variance and master share theirs. */
+/** Values of ::muon_role. Unless stated, a tensor has the shape of this rank's shard. Each has its
+ *  own strides, except that a parameter's momentum, variance and master share theirs. */
 enum muon_role_values {
   MUON_ROLE_WEIGHT = 0,   /**< The weight. Updated in place, unless there is an update tensor. */
   MUON_ROLE_GRAD = 1,     /**< The gradient. A step only reads it, and skips a parameter without. */
@@ -102,7 +106,7 @@ enum muon_role_values {
    *  so it needs no initial value, and follows a weight that the caller overwrites. */
   MUON_ROLE_MASTER = 4,
   /** Receives the amount to add to the weight (zero if the parameter is skipped). The weight is
-   * then only read, and is needed only for weight decay and QK-clip. */
+   *  then only read, and is needed only for weight decay and QK-clip. */
   MUON_ROLE_UPDATE = 5,
   /** For QK-clip: the largest attention logit of each query head, dense fp32, `[heads]` or
    *  `[batch..., heads]`. The maximum over ranks is used; give 0 for a head not seen here. */
@@ -140,7 +144,7 @@ MUON_API const char* muon_last_error(void);
  * Describes the devices, transports and kernels found, and why any is missing. Opens the plugins.
  * @param json Receives JSON that is valid until this thread calls the function again.
  */
-MUON_API muon_status muon_library_info(const char** json);
+MUON_API muon_status muon_library_info_json(const char** json);
 
 /** @} */
 
@@ -174,9 +178,9 @@ enum muon_transport_values {
   MUON_TRANSPORT_PLAN_ONLY = 5
 };
 
-/** One transfer of an exchange, in host memory. */
+/** One transfer of an exchange, in host memory. The library gives arrays of it: it never grows. */
 typedef struct muon_message {
-  uint32_t struct_size; /**< `sizeof(muon_message)`, and so the stride of an array. */
+  uint32_t struct_size; /**< `sizeof(muon_message)`. */
   int32_t peer;         /**< The other rank, never this one. */
   void* data;           /**< The bytes to send, or where to receive them. */
   int64_t bytes;        /**< Their number, which is positive and the same at both ends. */
@@ -254,8 +258,7 @@ typedef struct muon_mesh_desc {
 /** Fills `size` bytes of `desc` with the defaults. */
 MUON_API muon_status muon_mesh_desc_init(muon_mesh_desc* desc, size_t size);
 
-/** Creates this rank's mesh; NULL gives the defaults. Collective and blocking. The caller owns it.
- */
+/** Creates this rank's mesh, which the caller owns. NULL: the defaults. Collective and blocking. */
 MUON_API muon_status muon_mesh_create(const muon_mesh_desc* desc, muon_mesh** mesh);
 
 /**
@@ -270,8 +273,7 @@ MUON_API muon_status muon_mesh_create_threads(const muon_mesh_desc* desc, muon_m
 /** Writes ::MUON_NCCL_ID_BYTES to `id`, for one rank to share with the others. */
 MUON_API muon_status muon_nccl_unique_id(void* id, size_t size);
 
-/** The sub-mesh through this rank along the named axes, in that order. Local. The caller owns it.
- */
+/** Gives the caller the sub-mesh through this rank along the named axes, in that order. Local. */
 MUON_API muon_status muon_mesh_select(const muon_mesh* mesh, const char* const* axis_names,
                                       int32_t num_axes, muon_mesh** result);
 
@@ -324,8 +326,8 @@ MUON_API muon_status muon_mesh_set_num_threads(muon_mesh* mesh, int32_t num_thre
 
 /**
  * Ends communication in good order, once all steps are done. Collective over the mesh first
- * created, and blocking. Optional, except that it ends MPI if ::MUON_TRANSPORT_MPI_WORLD started
- * it.
+ * created, and blocking. Optional, except that it is what ends an MPI that
+ * ::MUON_TRANSPORT_MPI_WORLD started.
  */
 MUON_API muon_status muon_mesh_shutdown(muon_mesh* mesh);
 
@@ -350,7 +352,7 @@ enum muon_placement_values {
   /** Dimension `dim` is cut into chunks of the rounded-up size; the last may be short or empty. */
   MUON_PLACEMENT_SHARD = 1,
   /** Dimension `dim` is cut into `split_factor` parts, each is sharded, and a rank joins its
-   * chunks. This is FSDP on a dimension that a later axis shards too. */
+   *  chunks. This is FSDP on a dimension that a later axis shards too. */
   MUON_PLACEMENT_STRIDED_SHARD = 2,
   MUON_PLACEMENT_OWNED = 3, /**< Rank `owner` of the axis holds everything, the others nothing. */
   /** What the other axes leave is flattened row-major, and rank `i` of the axis holds elements
@@ -372,7 +374,7 @@ typedef struct muon_placement {
 /** Fills `size` bytes of `placement` with the default: replicate. */
 MUON_API muon_status muon_placement_init(muon_placement* placement, size_t size);
 
-/** A block of the global tensor that one rank holds. */
+/** A block of the tensor that one rank holds. The library gives arrays of it: it never grows. */
 typedef struct muon_box {
   uint32_t struct_size;        /**< `sizeof(muon_box)`. */
   int32_t rank;                /**< The holder, within the parameter's mesh. */
@@ -401,7 +403,7 @@ typedef struct muon_view {
   int32_t num_sections;    /**< The length of `sections`. */
   /** With sections: the rows are this many query groups, each with an equal share of every section.
    *  A section's shares form one matrix. 0 or 1: not interleaved. */
-  int32_t groups;
+  int32_t query_groups;
   int32_t heads;    /**< Instead of sections: cuts the rows into this many equal matrices. */
   int32_t reserved; /**< Zero. */
 } muon_view;
@@ -409,7 +411,7 @@ typedef struct muon_view {
 /** Fills `size` bytes of `view` with the default: `[out, in...]`, one matrix. */
 MUON_API muon_status muon_view_init(muon_view* view, size_t size);
 
-/** Values of muon_attention::rows. */
+/** Values of muon_attention::kind: what the output rows hold. */
 enum muon_attention_values {
   MUON_ATTENTION_Q = 0,              /**< The query heads. */
   MUON_ATTENTION_K = 1,              /**< The key heads. */
@@ -420,7 +422,7 @@ enum muon_attention_values {
 /** Which attention heads a weight's or bias's output rows belong to, for QK-clip. */
 typedef struct muon_attention {
   uint32_t struct_size; /**< `sizeof(muon_attention)`. */
-  int32_t rows;         /**< One of ::muon_attention_values. */
+  int32_t kind;         /**< One of ::muon_attention_values. */
   int32_t query_heads;  /**< The number of query heads. */
   int32_t key_heads;    /**< The number of key heads. 0: the same. */
   int64_t head_size;    /**< The rows of one head. */
@@ -497,13 +499,13 @@ enum muon_momentum_values {
   MUON_MOMENTUM_BIAS_CORRECTED = 2 /**< The EMA, divided by 1 - mu^t where it is used. */
 };
 
-/** Values of muon_group_desc::norm. */
+/** Values of muon_group_desc::norm: how `eps` guards the division of U by its norm. */
 enum muon_norm_values {
   MUON_NORM_MAX = 0, /**< Divide by max(norm, eps). */
   MUON_NORM_ADD = 1  /**< Divide by norm + eps. */
 };
 
-/** Values of muon_group_desc::scale. */
+/** Values of muon_group_desc::scale: what multiplies an orthogonalised matrix. */
 enum muon_scale_values {
   MUON_SCALE_SHAPE = 0,     /**< sqrt(max(1, r / c)). */
   MUON_SCALE_LONG_SIDE = 1, /**< sqrt(max(r, c)). Times 0.2, it matches AdamW's RMS. */
@@ -526,7 +528,7 @@ enum muon_preconditioning_values {
   MUON_PRECONDITION_SCHATTEN = 3   /**< By the root of its Gram matrix's Frobenius norm. */
 };
 
-/** Values of muon_group_desc::table. */
+/** Values of muon_group_desc::table: the coefficients (a, b, c) of each Newton-Schulz step. */
 enum muon_table_values {
   MUON_TABLE_JORDAN = 0,        /**< (3.4445, -4.7750, 2.0315) at every step. */
   MUON_TABLE_QUINTIC = 1,       /**< Five rows, which cycle. */
@@ -535,13 +537,13 @@ enum muon_table_values {
   MUON_TABLE_CUSTOM = 4         /**< The rows in muon_group_desc::coefficients, which cycle. */
 };
 
-/** Values of muon_group_desc::form. */
+/** Values of muon_group_desc::form: how Newton-Schulz is evaluated. They agree to rounding. */
 enum muon_form_values {
   MUON_FORM_AUTO = 0,    /**< The Gram form, restarted as the table and the precision require. */
   MUON_FORM_STANDARD = 1 /**< The standard iteration. */
 };
 
-/** Arguments of muon_group_desc_preset(). */
+/** Arguments of muon_group_desc_init_preset(). */
 enum muon_preset_values {
   MUON_PRESET_TORCH = 0,    /**< torch.optim.Muon and torchtitan. */
   MUON_PRESET_OPTAX = 1,    /**< optax and MaxText. */
@@ -552,29 +554,29 @@ enum muon_preset_values {
 
 /** The hyperparameters of some parameters. Every rank gives the same values. */
 typedef struct muon_group_desc {
-  uint32_t struct_size;       /**< `sizeof(muon_group_desc)`. */
-  int32_t algorithm;          /**< One of ::muon_algorithm_values. It cannot change later. */
-  double lr;                  /**< The learning rate. */
-  double weight_decay;        /**< See `decay`. */
-  double momentum;            /**< mu, or AdamW's beta1. */
-  double beta2;               /**< AdamW's beta2. */
-  double eps;                 /**< For Muon's norm, or AdamW's denominator. */
-  double scale_factor;        /**< Multiplies `scale`. */
-  double qk_threshold;        /**< QK-clip's largest allowed logit. 0: no clipping. */
-  double safety_factor;       /**< Maps each row to (a / s, b / s^3, c / s^5). 0: none. */
-  const double* coefficients; /**< For ::MUON_TABLE_CUSTOM: a, b, c for each row. */
-  int32_t num_coefficients;   /**< The number of those rows. */
-  int32_t table;              /**< One of ::muon_table_values. */
-  int32_t steps;              /**< Newton-Schulz steps. */
-  int32_t nesterov;           /**< Non-zero: Nesterov momentum, for AdamW too. */
-  int32_t momentum_form;      /**< One of ::muon_momentum_values. */
-  int32_t norm;               /**< One of ::muon_norm_values. */
-  int32_t scale;              /**< One of ::muon_scale_values. */
-  int32_t decay;              /**< One of ::muon_decay_values. */
-  int32_t preconditioning;    /**< One of ::muon_preconditioning_values. */
-  int32_t adaptive;           /**< Non-zero: multiply the result by its inner product with U. */
-  int32_t form;               /**< One of ::muon_form_values. */
-  int32_t reserved;           /**< Zero. */
+  uint32_t struct_size;         /**< `sizeof(muon_group_desc)`. */
+  int32_t algorithm;            /**< One of ::muon_algorithm_values. It cannot change later. */
+  double lr;                    /**< The learning rate. */
+  double weight_decay;          /**< See `decay`. */
+  double momentum;              /**< mu, or AdamW's beta1. */
+  double beta2;                 /**< AdamW's beta2. */
+  double eps;                   /**< For Muon's norm, or AdamW's denominator. */
+  double scale_factor;          /**< Multiplies `scale`. */
+  double qk_threshold;          /**< QK-clip's largest allowed logit. 0: no clipping. */
+  double safety_factor;         /**< Maps each row to (a / s, b / s^3, c / s^5). 0: none. */
+  const double* coefficients;   /**< For ::MUON_TABLE_CUSTOM: a, b, c for each row. */
+  int32_t num_coefficient_rows; /**< The number of those rows. */
+  int32_t table;                /**< One of ::muon_table_values. */
+  int32_t ns_steps;             /**< Newton-Schulz steps. */
+  int32_t nesterov;             /**< Non-zero: Nesterov momentum, for AdamW too. */
+  int32_t momentum_form;        /**< One of ::muon_momentum_values. */
+  int32_t norm;                 /**< One of ::muon_norm_values. */
+  int32_t scale;                /**< One of ::muon_scale_values. */
+  int32_t decay;                /**< One of ::muon_decay_values. */
+  int32_t preconditioning;      /**< One of ::muon_preconditioning_values. */
+  int32_t adaptive;             /**< Non-zero: multiply the result by its inner product with U. */
+  int32_t form;                 /**< One of ::muon_form_values. */
+  int32_t reserved;             /**< Zero. */
 } muon_group_desc;
 
 /**
@@ -584,7 +586,8 @@ typedef struct muon_group_desc {
 MUON_API muon_status muon_group_desc_init(muon_group_desc* desc, size_t size);
 
 /** Like muon_group_desc_init(), with the options of one of ::muon_preset_values. */
-MUON_API muon_status muon_group_desc_preset(muon_group_desc* desc, size_t size, int32_t preset);
+MUON_API muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t size,
+                                                 int32_t preset);
 
 /** Describes a call of muon_orthogonalize(). */
 typedef struct muon_orthogonalize_desc {
@@ -780,18 +783,20 @@ MUON_API muon_status muon_matrix_info_init(muon_matrix_info* info, size_t size);
 MUON_API muon_status muon_rank_info_init(muon_rank_info* info, size_t size);
 
 /** Reads the totals. */
-MUON_API muon_status muon_optimizer_get_info(muon_optimizer* optimizer, muon_optimizer_info* info);
+MUON_API muon_status muon_optimizer_get_info(const muon_optimizer* optimizer,
+                                             muon_optimizer_info* info);
 /** Reads one parameter. */
-MUON_API muon_status muon_optimizer_get_param(muon_optimizer* optimizer, int32_t param,
-                                              muon_param_info* info);
+MUON_API muon_status muon_optimizer_get_param_info(const muon_optimizer* optimizer, int32_t param,
+                                                   muon_param_info* info);
 /** Reads one matrix. */
-MUON_API muon_status muon_optimizer_get_matrix(muon_optimizer* optimizer, int32_t matrix,
-                                               muon_matrix_info* info);
+MUON_API muon_status muon_optimizer_get_matrix_info(const muon_optimizer* optimizer, int32_t matrix,
+                                                    muon_matrix_info* info);
 /** Reads the share of any rank of the optimizer's mesh. */
-MUON_API muon_status muon_optimizer_get_rank(muon_optimizer* optimizer, int32_t rank,
-                                             muon_rank_info* info);
-/** Reads the whole plan as JSON: parameters, matrices, buckets and ranks. */
-MUON_API muon_status muon_optimizer_get_plan(muon_optimizer* optimizer, const char** json);
+MUON_API muon_status muon_optimizer_get_rank_info(const muon_optimizer* optimizer, int32_t rank,
+                                                  muon_rank_info* info);
+/** Reads the whole plan: parameters, matrices, buckets and ranks. Later versions may add keys. */
+MUON_API muon_status muon_optimizer_get_plan_json(const muon_optimizer* optimizer,
+                                                  const char** json);
 
 /** @} */
 
@@ -838,7 +843,7 @@ typedef struct muon_collective_desc {
   int32_t num_tensors;        /**< The length of `tensors`. */
   const muon_tensor* tensors; /**< Other buckets' tensors, and other roles, are passed over. */
   /** The data-parallel ranks. NULL: each parameter's whole mesh. A full tensor is the smallest
-   * block that holds all their shards, so with tensor parallelism it is this rank's slice. */
+   *  block that holds all their shards, so with tensor parallelism it is this rank's slice. */
   const muon_mesh* mesh;
   void* stream;      /**< On CUDA: the `cudaStream_t` to order the work on. */
   muon_dtype dtype;  /**< The type on the wire. */
@@ -913,7 +918,7 @@ typedef struct muon_step_desc {
   double loss_scale;             /**< Gradients are divided by this. 0: by 1. */
   double max_grad_norm;          /**< Gradients are scaled down to this global norm. 0: never. */
   /** On CUDA: the `cudaStream_t` that the step follows, and that then waits for the step. It may be
-   *  capturing a graph; see muon_optimizer_stage(). */
+   *  capturing a graph; see muon_optimizer_prepare_graph(). */
   void* stream;
   int32_t flags;    /**< Any of ::muon_step_flags. */
   int32_t reserved; /**< Zero. */
@@ -934,25 +939,25 @@ enum muon_outcome_values {
 /** What a step did. Times are this rank's; phases overlap, so they need not add up. */
 typedef struct muon_step_stats {
   uint32_t struct_size; /**< `sizeof(muon_step_stats)`. */
-  int32_t skipped;      /**< Non-zero if a non-finite gradient skipped the whole step. */
+  int32_t skipped;      /**< Non-zero if non-finite gradients left no parameter updated. */
   /** Set by the caller, or NULL: receives one of ::muon_outcome_values for each parameter. */
   int32_t* outcomes;
-  int32_t num_outcomes;         /**< Set by the caller: the length of `outcomes`. */
-  int32_t num_updated;          /**< Parameters updated. */
-  int32_t num_no_grad;          /**< Parameters without a gradient. */
-  int32_t num_partial_grad;     /**< Parameters whose gradient only some holders had. */
-  int32_t num_nonfinite;        /**< Parameters whose gradient was not finite. */
-  int32_t num_exchanges;        /**< Exchanges of matrix data that this rank took part in. */
-  const char* partial_grad;     /**< The first such parameter's name, as in the plan; or NULL. */
-  double grad_norm;             /**< The global norm, after the loss scale and before clipping. */
-  int64_t bytes_sent;           /**< Matrix data sent. */
-  int64_t bytes_received;       /**< Matrix data received. */
-  double total_seconds;         /**< From the first operation's start to the last one's end. */
-  double guard_seconds;         /**< Scanning gradients, and agreeing with other ranks. */
-  double pack_seconds;          /**< Momentum, and copies to and from the wire. */
-  double exchange_seconds;      /**< Communication, waiting for peers included. */
-  double orthogonalize_seconds; /**< Newton-Schulz. */
-  double update_seconds;        /**< Weight updates, AdamW's too. */
+  int32_t num_outcomes;           /**< Set by the caller: the length of `outcomes`. */
+  int32_t num_updated;            /**< Parameters updated. */
+  int32_t num_no_grad;            /**< Parameters without a gradient. */
+  int32_t num_partial_grad;       /**< Parameters whose gradient only some holders had. */
+  int32_t num_nonfinite;          /**< Parameters whose gradient was not finite. */
+  int32_t num_exchanges;          /**< Exchanges of matrix data that this rank took part in. */
+  const char* first_partial_grad; /**< The name of the first with a partial gradient, or NULL. */
+  double grad_norm;               /**< The global norm, after the loss scale and before clipping. */
+  int64_t bytes_sent;             /**< Matrix data sent. */
+  int64_t bytes_received;         /**< Matrix data received. */
+  double total_seconds;           /**< From the first operation's start to the last one's end. */
+  double guard_seconds;           /**< Scanning gradients, and agreeing with other ranks. */
+  double pack_seconds;            /**< Momentum, and copies to and from the wire. */
+  double exchange_seconds;        /**< Communication, waiting for peers included. */
+  double orthogonalize_seconds;   /**< Newton-Schulz. */
+  double update_seconds;          /**< Weight updates, AdamW's too. */
 } muon_step_stats;
 
 /** Fills `size` bytes of `stats` with zeros, and sets its size. */
@@ -1002,7 +1007,8 @@ MUON_API void muon_step_destroy(muon_step* step);
  * before a replay, to give that replay new hyperparameters or pointers. Strides and Newton-Schulz
  * options must stay as captured. It queues a copy on `desc->stream`, which is not capturing. Local.
  */
-MUON_API muon_status muon_optimizer_stage(muon_optimizer* optimizer, const muon_step_desc* desc);
+MUON_API muon_status muon_optimizer_prepare_graph(muon_optimizer* optimizer,
+                                                  const muon_step_desc* desc);
 
 /** @} */
 

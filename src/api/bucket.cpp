@@ -1,6 +1,7 @@
 // Buckets, and their collectives.
 #include "src/api/barrier.hpp"
 #include "src/api/flights.hpp"
+#include "src/api/structs.hpp"
 #include "src/api/tensors.hpp"
 
 namespace muon {

@@ -6,6 +6,7 @@
 #include "src/api/barrier.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 #include "src/api/tensors.hpp"
 #include "src/runtime/agree.hpp"
 

@@ -1,23 +1,14 @@
 // The structs' defaults, and the presets.
-#include <cstring>
-
 #include "src/api/barrier.hpp"
 #include "src/api/groups.hpp"
-#include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 
 namespace muon {
 namespace {
 
-// A newer caller's struct is longer, and zero in its new fields means the old behaviour.
 template <typename Struct>
 muon_status initialize(Struct* target, size_t size, Struct defaults = {}) {
-  return barrier([&] {
-    if (target == nullptr) refuse("the struct to fill is NULL");
-    defaults.struct_size = size > UINT32_MAX ? 0 : static_cast<uint32_t>(size);
-    check_output_struct(&defaults, sizeof(Struct), "the struct to fill");
-    std::memset(target, 0, size);
-    *target = defaults;
-  });
+  return barrier([&] { fill_struct(target, size, defaults); });
 }
 
 muon_group_desc preset_group(int32_t preset) {
@@ -69,7 +60,7 @@ muon_status muon_group_desc_init(muon_group_desc* desc, size_t size) {
   return initialize(desc, size, kDefaultGroup);
 }
 
-muon_status muon_group_desc_preset(muon_group_desc* desc, size_t size, int32_t preset) {
+muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t size, int32_t preset) {
   muon_group_desc group{};
   const muon_status status = barrier([&] { group = preset_group(preset); });
   return status == MUON_OK ? initialize(desc, size, group) : status;

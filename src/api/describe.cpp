@@ -6,6 +6,7 @@
 #include "src/api/groups.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 
 namespace muon {
 namespace {
@@ -47,7 +48,7 @@ View read_view(const muon_view& desc) {
           read_array(desc.output_axes, desc.num_output_axes, MUON_MAX_DIMS, "output_axes"),
           read_array(desc.input_axes, desc.num_input_axes, MUON_MAX_DIMS, "input_axes"),
           read_array(desc.sections, desc.num_sections, MUON_MAX_BOXES, "sections"),
-          desc.groups,
+          desc.query_groups,
           desc.heads};
 }
 
@@ -66,7 +67,7 @@ void read_layout(Param& param, const muon_param_desc& desc) {
   if (desc.view != nullptr) param.view = read_view(read_struct(desc.view, "view"));
   if (desc.attention != nullptr) {
     const muon_attention heads = read_struct(desc.attention, "attention");
-    param.attention = {heads.rows, heads.query_heads, heads.key_heads, heads.head_size};
+    param.attention = {heads.kind, heads.query_heads, heads.key_heads, heads.head_size};
   }
 }
 

@@ -19,12 +19,13 @@ uint8_t read_option(int32_t value, int32_t last, const char* what) {
 }
 
 std::vector<Coefficients> read_custom_table(const muon_group_desc& desc) {
-  check_array(desc.coefficients, desc.num_coefficients, MUON_MAX_STEPS, "coefficients");
-  if ((desc.table == MUON_TABLE_CUSTOM) != (desc.num_coefficients > 0)) {
+  check_array(desc.coefficients, desc.num_coefficient_rows, MUON_MAX_NS_STEPS, "coefficients");
+  if ((desc.table == MUON_TABLE_CUSTOM) != (desc.num_coefficient_rows > 0)) {
     refuse("coefficients must be given with MUON_TABLE_CUSTOM, and only then");
   }
   std::vector<Coefficients> rows;
-  for (const double* row = desc.coefficients; count_of(rows) < desc.num_coefficients; row += 3) {
+  for (const double* row = desc.coefficients; count_of(rows) < desc.num_coefficient_rows;
+       row += 3) {
     rows.push_back({row[0], row[1], row[2]});
   }
   return rows;
@@ -50,13 +51,14 @@ Rule read_rule(const muon_group_desc& desc) {
 }  // namespace
 
 Iteration read_iteration(const muon_group_desc& desc) {
-  if (desc.steps < 1 || desc.steps > MUON_MAX_STEPS) {
-    refuse("steps is ", desc.steps, "; it must be 1 to ", int32_t{MUON_MAX_STEPS});
+  if (desc.ns_steps < 1 || desc.ns_steps > MUON_MAX_NS_STEPS) {
+    refuse("ns_steps is ", desc.ns_steps, "; it must be 1 to ", int32_t{MUON_MAX_NS_STEPS});
   }
   const int32_t table = read_choice(desc.table, MUON_TABLE_CUSTOM, "table");
   const double safety = read_amount(desc.safety_factor, "safety_factor");
   Iteration iteration{
-      .steps = expand_table(table, read_custom_table(desc), desc.steps, safety == 0 ? 1 : safety),
+      .steps =
+          expand_table(table, read_custom_table(desc), desc.ns_steps, safety == 0 ? 1 : safety),
       .eps = read_amount(desc.eps, "eps"),
       .norm = read_choice(desc.norm, MUON_NORM_ADD, "norm"),
       .preconditioning =

@@ -14,7 +14,7 @@ inline constexpr muon_group_desc kDefaultGroup{.struct_size = sizeof(muon_group_
                                                .momentum = 0.95,
                                                .beta2 = 0.999,
                                                .scale_factor = 1,
-                                               .steps = 5,
+                                               .ns_steps = 5,
                                                .nesterov = 1};
 
 Iteration read_iteration(const muon_group_desc& desc);

@@ -82,8 +82,8 @@ struct muon_optimizer {
   std::shared_ptr<muon::Optimizer> optimizer;
   std::shared_ptr<const muon::Grid> grid;
   // What the plan's readers point to, under the optimizer's mutex.
-  std::string plan_json;
-  std::map<int32_t, std::vector<muon_box>> boxes;
+  mutable std::string plan_json;
+  mutable std::map<int32_t, std::vector<muon_box>> boxes;
   // Steps on a GPU that nobody waited for, and whose errors are still to be reported.
   std::mutex unread_mutex;
   std::deque<std::unique_ptr<muon::Step>> unread;

@@ -4,37 +4,6 @@
 #include <limits>
 
 namespace muon {
-namespace {
-
-// No struct will ever be longer, so a larger size is an uninitialised one.
-constexpr uint32_t kMaxStructSize = 4096;
-
-uint32_t size_field(const void* source) {
-  uint32_t size = 0;
-  std::memcpy(&size, source, sizeof size);
-  return size;
-}
-
-}  // namespace
-
-void check_output_struct(const void* target, size_t known, const char* what) {
-  if (target == nullptr) refuse(what, " is NULL");
-  const uint32_t size = size_field(target);
-  if (size < known || size > kMaxStructSize || size % 8 != 0) {
-    refuse(what, ": struct_size is ", size, ", not ", known,
-           "; fill the struct with its _init function");
-  }
-}
-
-void check_struct(const void* source, size_t known, const char* what) {
-  check_output_struct(source, known, what);
-  const std::span tail =
-      std::span(static_cast<const std::byte*>(source), size_field(source)).subspan(known);
-  if (std::ranges::any_of(tail, [](std::byte value) { return value != std::byte{}; })) {
-    refuse(what,
-           ": it sets a field that this version of the library does not know; upgrade libmuon");
-  }
-}
 
 void check_array(const void* data, int64_t count, int64_t limit, const char* what) {
   if (count < 0 || count > limit)

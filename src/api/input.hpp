@@ -1,4 +1,4 @@
-// Reading the caller's structs, arrays, strings and numbers under the ABI's rules.
+// Reading the caller's arrays, strings and numbers under the ABI's rules.
 #pragma once
 
 #include <muon.h>
@@ -16,44 +16,7 @@
 
 namespace muon {
 
-// Refuses NULL, a struct smaller than `known`, and a longer one with anything set past that.
-void check_struct(const void* source, size_t known, const char* what);
-// As check_struct(), for a struct that the library fills in: what follows `known` is left alone.
-void check_output_struct(const void* target, size_t known, const char* what);
 void check_array(const void* data, int64_t count, int64_t limit, const char* what);
-
-template <typename Struct>
-Struct read_struct(const Struct* source, const char* what) {
-  check_struct(source, sizeof(Struct), what);
-  const Struct value = *source;
-  if constexpr (requires { value.reserved; }) {
-    if (value.reserved != 0) refuse(what, ": the reserved field is not zero");
-  }
-  return value;
-}
-
-template <typename Struct>
-void write_struct(Struct* target, Struct value, const char* what) {
-  check_output_struct(target, sizeof(Struct), what);
-  value.struct_size = target->struct_size;
-  *target = value;
-}
-
-// The elements lie `struct_size` bytes apart, which is more than sizeof for a newer caller.
-template <typename Struct>
-std::vector<Struct> read_structs(const Struct* first, int32_t count, int64_t limit,
-                                 const char* what) {
-  check_array(first, count, limit, what);
-  std::vector<Struct> values;
-  for (size_t index = 0; index < static_cast<size_t>(count); ++index) {
-    const auto* bytes = reinterpret_cast<const std::byte*>(first) + index * first->struct_size;
-    values.push_back(read_struct(reinterpret_cast<const Struct*>(bytes), what));
-    if (values.back().struct_size != first->struct_size) {
-      refuse(what, ": element ", index, " has another struct_size than the first");
-    }
-  }
-  return values;
-}
 
 template <typename Value>
 std::vector<Value> read_array(const Value* data, int32_t count, int64_t limit, const char* what) {

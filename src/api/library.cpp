@@ -62,7 +62,7 @@ const char* muon_status_name(muon_status status) {
   return status >= 0 && status < count_of(kNames) ? kNames[status] : "unknown status";
 }
 
-muon_status muon_library_info(const char** json) {
+muon_status muon_library_info_json(const char** json) {
   return barrier([&] {
     thread_local std::string text;
     const char*& result = output(json, "JSON");

@@ -7,6 +7,7 @@
 #include "src/api/barrier.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 
 namespace muon {
 namespace {

@@ -7,6 +7,7 @@
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
 #include "src/api/mesh.hpp"
+#include "src/api/structs.hpp"
 #include "src/devices/cpu/cpu_device.hpp"
 #include "src/runtime/agree.hpp"
 #include "src/runtime/plugin.hpp"

@@ -5,6 +5,7 @@
 #include "src/api/describe.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 #include "src/api/tensors.hpp"
 
 namespace muon {

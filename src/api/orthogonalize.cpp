@@ -3,6 +3,7 @@
 #include "src/api/groups.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 #include "src/api/tensors.hpp"
 
 namespace muon {

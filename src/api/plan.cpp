@@ -4,13 +4,14 @@
 #include "src/api/barrier.hpp"
 #include "src/api/handles.hpp"
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 #include "src/plan/report.hpp"
 
 namespace muon {
 namespace {
 
 template <typename Read>
-muon_status read_plan(muon_optimizer* handle, const Read& read) {
+muon_status read_plan(const muon_optimizer* handle, const Read& read) {
   return barrier([&] {
     Optimizer& optimizer = *checked(handle).optimizer;
     const std::scoped_lock lock(optimizer.mutex());
@@ -33,7 +34,7 @@ std::vector<muon_box> boxes_of(const Shard& shard, int32_t position) {
 
 using namespace muon;
 
-muon_status muon_optimizer_get_info(muon_optimizer* optimizer, muon_optimizer_info* info) {
+muon_status muon_optimizer_get_info(const muon_optimizer* optimizer, muon_optimizer_info* info) {
   return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
     write_struct(info,
                  {.num_params = count_of(plan.params),
@@ -49,8 +50,8 @@ muon_status muon_optimizer_get_info(muon_optimizer* optimizer, muon_optimizer_in
   });
 }
 
-muon_status muon_optimizer_get_param(muon_optimizer* optimizer, int32_t param,
-                                     muon_param_info* info) {
+muon_status muon_optimizer_get_param_info(const muon_optimizer* optimizer, int32_t param,
+                                          muon_param_info* info) {
   return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
     const ParamPlan& planned = plan.params[read_index(param, count_of(plan.params), "parameter")];
     const Param& described = plan.description->params[param];
@@ -75,8 +76,8 @@ muon_status muon_optimizer_get_param(muon_optimizer* optimizer, int32_t param,
   });
 }
 
-muon_status muon_optimizer_get_matrix(muon_optimizer* optimizer, int32_t matrix,
-                                      muon_matrix_info* info) {
+muon_status muon_optimizer_get_matrix_info(const muon_optimizer* optimizer, int32_t matrix,
+                                           muon_matrix_info* info) {
   return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
     const Job& job = plan.job_serving(read_index(matrix, plan.num_matrices, "matrix"), rank);
     write_struct(info,
@@ -92,7 +93,8 @@ muon_status muon_optimizer_get_matrix(muon_optimizer* optimizer, int32_t matrix,
   });
 }
 
-muon_status muon_optimizer_get_rank(muon_optimizer* optimizer, int32_t rank, muon_rank_info* info) {
+muon_status muon_optimizer_get_rank_info(const muon_optimizer* optimizer, int32_t rank,
+                                         muon_rank_info* info) {
   return read_plan(optimizer, [&](const Plan& plan, int32_t /*own_rank*/) {
     const Share& share = plan.shares[read_index(rank, plan.num_ranks(), "rank")];
     write_struct(info,
@@ -106,7 +108,7 @@ muon_status muon_optimizer_get_rank(muon_optimizer* optimizer, int32_t rank, muo
   });
 }
 
-muon_status muon_optimizer_get_plan(muon_optimizer* optimizer, const char** json) {
+muon_status muon_optimizer_get_plan_json(const muon_optimizer* optimizer, const char** json) {
   return read_plan(optimizer, [&](const Plan& plan, int32_t rank) {
     const char*& result = output(json, "JSON");
     if (optimizer->plan_json.empty()) optimizer->plan_json = plan_json(plan, rank);

@@ -5,6 +5,7 @@
 #include "src/api/barrier.hpp"
 #include "src/api/flights.hpp"
 #include "src/api/groups.hpp"
+#include "src/api/structs.hpp"
 #include "src/api/tensors.hpp"
 
 namespace muon {
@@ -12,7 +13,7 @@ namespace {
 
 // Even a description that will be refused says how this rank must take part, as far as it can.
 StepOptions options_of(const muon_step_desc* desc) {
-  if (desc == nullptr || desc->struct_size < sizeof(muon_step_desc)) return {};
+  if (desc == nullptr || desc->struct_size < FirstSize<muon_step_desc>::value) return {};
   return {.stream = desc->stream,
           .early = (desc->flags & MUON_STEP_EARLY) != 0,
           .graph = (desc->flags & MUON_STEP_GRAPH) != 0,
@@ -104,10 +105,10 @@ std::unique_ptr<Step> begin_step(const muon_optimizer& handle, const muon_step_d
   return step;
 }
 
-void check_stats(const muon_step_stats* stats, const Plan& plan) {
-  check_output_struct(stats, sizeof *stats, "muon_step_stats");
-  if (stats->outcomes != nullptr && stats->num_outcomes < count_of(plan.params)) {
-    refuse("there is room for ", stats->num_outcomes, " outcomes, but there are ",
+void check_stats(const muon_step_stats* given, const Plan& plan) {
+  const muon_step_stats stats = known_fields(given, "muon_step_stats");
+  if (stats.outcomes != nullptr && stats.num_outcomes < count_of(plan.params)) {
+    refuse("there is room for ", stats.num_outcomes, " outcomes, but there are ",
            plan.params.size(), " parameters");
   }
 }
@@ -203,10 +204,11 @@ muon_status muon_step_get_stats(muon_step* step, muon_step_stats* stats) {
 
 void muon_step_destroy(muon_step* step) { destroy(step); }
 
-muon_status muon_optimizer_stage(muon_optimizer* optimizer, const muon_step_desc* desc) {
+muon_status muon_optimizer_prepare_graph(muon_optimizer* optimizer, const muon_step_desc* desc) {
   return barrier([&] {
     Optimizer& self = *checked(optimizer).optimizer;
     const std::scoped_lock lock(self.mutex());
-    stage_step(self, options_of(desc), [&](int32_t& culprit) { bind_step(self, desc, culprit); });
+    prepare_graph(self, options_of(desc),
+                  [&](int32_t& culprit) { bind_step(self, desc, culprit); });
   });
 }

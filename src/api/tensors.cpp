@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "src/api/input.hpp"
+#include "src/api/structs.hpp"
 
 namespace muon {
 namespace {

@@ -65,7 +65,7 @@ struct RowRange {
 using Cuts = std::vector<std::vector<RowRange>>;
 
 Cuts cut_sections(const View& view, int64_t rows) {
-  const int64_t groups = std::max(view.groups, 1);
+  const int64_t groups = std::max(view.query_groups, 1);
   std::string sum;
   int64_t total = 0;
   for (const int64_t section : view.sections) {
@@ -94,7 +94,7 @@ Cuts cut_sections(const View& view, int64_t rows) {
 }
 
 Cuts cut_rows(const View& view, int64_t rows) {
-  if (view.groups < 0) refuse("the view has ", view.groups, " query groups");
+  if (view.query_groups < 0) refuse("the view has ", view.query_groups, " query groups");
   if (view.heads < 0 || view.heads > MUON_MAX_BOXES) {
     refuse("the view has ", view.heads, " heads; it may have 0 to ", int32_t{MUON_MAX_BOXES});
   }
@@ -102,7 +102,7 @@ Cuts cut_rows(const View& view, int64_t rows) {
     if (view.heads > 0) refuse("a view has either heads or sections, not both");
     return cut_sections(view, rows);
   }
-  if (view.groups > 1) refuse("query groups interleave sections, but the view has none");
+  if (view.query_groups > 1) refuse("query groups interleave sections, but the view has none");
   const int64_t heads = std::max(view.heads, 1);
   if (rows % heads != 0)
     refuse("the output axis's ", rows, " rows do not divide into ", heads, " heads");
@@ -166,9 +166,9 @@ struct HeadRun {
 };
 
 std::vector<HeadRun> head_runs(const Attention& attention, int32_t key_heads, int64_t rows) {
-  const bool has_queries = attention.rows != MUON_ATTENTION_K;
-  const bool has_keys = attention.rows != MUON_ATTENTION_Q;
-  const int32_t groups = attention.rows == MUON_ATTENTION_QKV_INTERLEAVED ? key_heads : 1;
+  const bool has_queries = attention.kind != MUON_ATTENTION_K;
+  const bool has_keys = attention.kind != MUON_ATTENTION_Q;
+  const int32_t groups = attention.kind == MUON_ATTENTION_QKV_INTERLEAVED ? key_heads : 1;
   const int64_t heads = (has_queries ? attention.query_heads : 0) + (has_keys ? key_heads : 0);
   const int64_t other_rows = rows - checked_mul(heads, attention.head_size);
   if (other_rows < 0 || other_rows % groups != 0 || (other_rows > 0 && has_queries != has_keys)) {
@@ -294,8 +294,8 @@ std::optional<Matrix> block_of(const Matrix& matrix, const Shard& shard) {
 
 Heads lower_attention(const Shape& shape, const View& view, const Attention& attention) {
   const int32_t key_heads = attention.key_heads == 0 ? attention.query_heads : attention.key_heads;
-  if (attention.rows < MUON_ATTENTION_Q || attention.rows > MUON_ATTENTION_QKV_INTERLEAVED) {
-    refuse("unknown kind of attention rows ", attention.rows);
+  if (attention.kind < MUON_ATTENTION_Q || attention.kind > MUON_ATTENTION_QKV_INTERLEAVED) {
+    refuse("unknown attention kind ", attention.kind);
   }
   if (attention.query_heads < 1 || key_heads < 1 || attention.query_heads % key_heads != 0 ||
       attention.head_size < 1) {

@@ -17,7 +17,7 @@ struct View {
   std::vector<int32_t> output_axes;
   std::vector<int32_t> input_axes;
   std::vector<int64_t> sections;
-  int32_t groups = 0;
+  int32_t query_groups = 0;
   int32_t heads = 0;
 };
 
@@ -60,7 +60,7 @@ int64_t shared_elements(const Matrix& matrix, const Shard& shard);
 std::optional<Matrix> block_of(const Matrix& matrix, const Shard& shard);
 
 struct Attention {
-  int32_t rows = MUON_ATTENTION_Q;
+  int32_t kind = MUON_ATTENTION_Q;
   int32_t query_heads = 0;
   int32_t key_heads = 0;
   int64_t head_size = 0;

@@ -22,10 +22,10 @@ uint64_t Param::layout_fingerprint() const {
   }
   for (const auto& [rank, part] : boxes)
     hash.add(rank, part.box.origin, part.box.extent, part.local);
-  hash.add(view.batch_axes, view.output_axes, view.input_axes, view.sections, view.groups,
+  hash.add(view.batch_axes, view.output_axes, view.input_axes, view.sections, view.query_groups,
            view.heads);
   if (attention) {
-    hash.add(attention->rows, attention->query_heads, attention->key_heads, attention->head_size);
+    hash.add(attention->kind, attention->query_heads, attention->key_heads, attention->head_size);
   }
   return hash.value();
 }

@@ -28,7 +28,7 @@ void check_ready_to_step(Optimizer& optimizer) {
 
 }  // namespace
 
-void stage_step(Optimizer& optimizer, const StepOptions& options, const Binder& bind) {
+void prepare_graph(Optimizer& optimizer, const StepOptions& options, const Binder& bind) {
   check_ready_to_step(optimizer);
   Stepper& stepper = optimizer.stepper();
   Executor& executor = optimizer.executor();
@@ -73,7 +73,8 @@ void Step::begin(const Binder& bind) {
 
   if (captured_) {
     if (options_.early || !can_capture(*optimizer_) || stepper.stale() || !stepper.uploaded()) {
-      fail(MUON_ERROR_INVALID_STATE, "to capture a step, call muon_optimizer_stage with the same ",
+      fail(MUON_ERROR_INVALID_STATE,
+           "to capture a step, call muon_optimizer_prepare_graph with the same ",
            "tensors and hyperparameters first, gradients included; it cannot be early, and several "
            "ranks need NCCL");
     }

@@ -53,6 +53,6 @@ class Step : public Flight {
 };
 
 // Prepares a step and uploads its arguments, for a graph of the caller's.
-void stage_step(Optimizer& optimizer, const StepOptions& options, const Binder& bind);
+void prepare_graph(Optimizer& optimizer, const StepOptions& options, const Binder& bind);
 
 }  // namespace muon

@@ -89,7 +89,7 @@ muon_step_stats stats_of(const Plan& plan, std::span<const Outcome> outcomes,
   stats.num_nonfinite = count_code(outcomes, MUON_OUTCOME_NONFINITE);
   stats.skipped = stats.num_nonfinite > 0 && stats.num_updated == 0 ? 1 : 0;
   if (const int32_t index = first_with(outcomes, MUON_OUTCOME_PARTIAL_GRAD); index != kNone) {
-    stats.partial_grad = plan.description->params[index].name.c_str();
+    stats.first_partial_grad = plan.description->params[index].name.c_str();
   }
   for (const Outcome& outcome : outcomes) stats.grad_norm += outcome.squares;
   stats.grad_norm = std::sqrt(stats.grad_norm);

@@ -29,8 +29,8 @@ TEST(BadDescription, AParameterIsRefusedByName) {
            {"cuts", {"", {8, 4}, {flat({0, 40, 32})}}},
            {"31", {"", {8, 4}, {flat({0, 8, 31})}}},
            {"sections 32+8+8 = 48", {"", {64, 4}, {}, {.sections = {32, 8, 8}}}},
-           {"4608", {"", {4608, 64}, {}, {.sections = {2048, 2048, 256}, .groups = 4}}},
-           {"groups", {"", {8, 4}, {}, {.sections = {6, 2}, .groups = 4}}},
+           {"4608", {"", {4608, 64}, {}, {.sections = {2048, 2048, 256}, .query_groups = 4}}},
+           {"groups", {"", {8, 4}, {}, {.sections = {6, 2}, .query_groups = 4}}},
            {"section", {"", {8, 4}, {}, {.sections = {9, -1}}}},
            {"heads", {"", {8, 4}, {}, {.heads = 3}}},
            {"heads", {"", {8, 4}, {}, {.sections = {8}, .heads = 2}}},
@@ -155,8 +155,8 @@ TEST(BadDescription, OnOneRankIsReportedOnAll) {
                        {{"scale_factor"}, [](Rank& r) { r.groups[0].scale_factor = NAN; }},
                        {{"qk_threshold"}, [](Rank& r) { r.groups[0].qk_threshold = -1; }},
                        {{"safety_factor"}, [](Rank& r) { r.groups[0].safety_factor = -1; }},
-                       {{"steps"}, [](Rank& r) { r.groups[0].steps = MUON_MAX_STEPS + 1; }},
-                       {{"steps"}, [](Rank& r) { r.groups[0].steps = -1; }},
+                       {{"steps"}, [](Rank& r) { r.groups[0].ns_steps = MUON_MAX_NS_STEPS + 1; }},
+                       {{"steps"}, [](Rank& r) { r.groups[0].ns_steps = -1; }},
                        {{"algorithm"}, [](Rank& r) { r.groups[0].algorithm = 2; }},
                        {{"table"}, [](Rank& r) { r.groups[0].table = 5; }},
                        {{"momentum_form"}, [](Rank& r) { r.groups[0].momentum_form = 3; }},
@@ -169,7 +169,7 @@ TEST(BadDescription, OnOneRankIsReportedOnAll) {
                        {{"coefficient"}, [](Rank& r) {
                           r.groups[0].table = MUON_TABLE_CUSTOM;
                           r.groups[0].coefficients = kNotFinite;
-                          r.groups[0].num_coefficients = 1;
+                          r.groups[0].num_coefficient_rows = 1;
                         }}});
 }
 
@@ -186,7 +186,7 @@ TEST(BadDescription, RanksThatDescribeDifferentModelsLearnWhatDiffers) {
        {{"layers.0.up"}, [](Rank& r) { std::swap(r.params[0], r.params[1]); }},
        {{}, [](Rank& r) { r.desc.num_params = 2; }},
        {{"group 1"}, [](Rank& r) { r.groups[1].lr *= 2; }},
-       {{"group 0"}, [](Rank& r) { r.groups[0].steps = 6; }},
+       {{"group 0"}, [](Rank& r) { r.groups[0].ns_steps = 6; }},
        {{}, [](Rank& r) { r.desc.precision = MUON_DTYPE_BF16; }},
        {{}, [](Rank& r) { r.desc.bucket_bytes = 0; }}});
 }
@@ -212,7 +212,7 @@ TEST(StructSize, ALongerStructIsAcceptedOnlyWhileItsTailIsZero) {
   on_ranks(small_model(1), [](Rank& rank) {
     Grown<muon_group_desc> groups[2] = {{.unknown = 5}, {.unknown = 5}};
     check(muon_group_desc_init(&groups[0].known, sizeof groups[0]));
-    check(muon_group_desc_preset(&groups[1].known, sizeof groups[1], MUON_PRESET_ADAMW));
+    check(muon_group_desc_init_preset(&groups[1].known, sizeof groups[1], MUON_PRESET_ADAMW));
     EXPECT_EQ(groups[1].known.struct_size, sizeof groups[1]);
     EXPECT_EQ(groups[1].unknown, 0);
     rank.desc.groups = &groups[0].known;
@@ -235,7 +235,7 @@ TEST(StructSize, AStructShorterThanItsFirstVersionIsRefusedAndNotOverrun) {
   EXPECT_EQ(tiny.unknown, 5);
   EXPECT_TRUE(refused(muon_tensor_init(nullptr, sizeof(muon_tensor))));
   muon_group_desc group;
-  EXPECT_TRUE(refused(muon_group_desc_preset(&group, sizeof group, 99), {"99"}));
+  EXPECT_TRUE(refused(muon_group_desc_init_preset(&group, sizeof group, 99), {"99"}));
 
   Planned planned(small_model());
   muon_optimizer_info never_initialised{};

@@ -92,7 +92,7 @@ TEST(BadStep, RanksThatGiveDifferentOptionsAllFail) {
   expect_steps_fail(small_model(3), MUON_ERROR_MISMATCH,
                     {{{}, [](Rank& r) { pass_groups(r), r.groups[0].lr *= 2; }},
                      {{}, [](Rank& r) { pass_groups(r), r.groups[1].beta2 = 0.5; }},
-                     {{}, [](Rank& r) { pass_groups(r), r.groups[0].steps = 9; }},
+                     {{}, [](Rank& r) { pass_groups(r), r.groups[0].ns_steps = 9; }},
                      {{}, [](Rank& r) { r.step_desc.loss_scale = 2; }},
                      {{}, [](Rank& r) { r.step_desc.max_grad_norm = 1; }},
                      {{}, [](Rank& r) { r.step_desc.nonfinite = MUON_NONFINITE_IGNORE; }}});
@@ -220,7 +220,7 @@ TEST(BadOrthogonalize, IsRefusedAndWritesNothing) {
   EXPECT_TRUE(refused(call([](auto&, auto* t, auto&) { t[0].data = nullptr; })));
   EXPECT_TRUE(refused(call([](auto&, auto* t, auto&) { t[1].data = nullptr; })));
   EXPECT_TRUE(refused(call([](auto&, auto* t, auto&) { t[1].shape = kOtherShape; }), {"shape"}));
-  EXPECT_TRUE(refused(call([](auto&, auto*, auto& g) { g.steps = 100; }), {"steps"}));
+  EXPECT_TRUE(refused(call([](auto&, auto*, auto& g) { g.ns_steps = 100; }), {"steps"}));
   EXPECT_TRUE(output.is_unchanged());
 
   check(call([](auto&, auto*, auto&) {}));

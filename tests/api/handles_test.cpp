@@ -207,7 +207,7 @@ TEST(Handles, ThatAreNullOrOfAnotherKindAreRefused) {
     EXPECT_TRUE(refused(muon_optimizer_create(rank.mesh, nullptr, &created)));
     EXPECT_TRUE(refused(muon_optimizer_create(rank.mesh, &rank.desc, nullptr)));
     EXPECT_TRUE(refused(muon_optimizer_get_info(rank.optimizer.get(), nullptr)));
-    EXPECT_TRUE(refused(muon_optimizer_get_plan(rank.optimizer.get(), nullptr)));
+    EXPECT_TRUE(refused(muon_optimizer_get_plan_json(rank.optimizer.get(), nullptr)));
     EXPECT_TRUE(refused(muon_optimizer_step(rank.optimizer.get(), nullptr, nullptr)));
     EXPECT_TRUE(refused(muon_step_begin(rank.optimizer.get(), &rank.step_desc, nullptr)));
   });

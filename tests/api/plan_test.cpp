@@ -114,7 +114,7 @@ TEST(Plan, RoutesAnEmptyShardByItsLogicalShapeAndPrintsThat) {
   EXPECT_EQ(param.num_matrices, 1);
   EXPECT_EQ(planned.matrix(0).rows, 256);
   const char* json = nullptr;
-  check(muon_optimizer_get_plan(planned.rank.optimizer.get(), &json));
+  check(muon_optimizer_get_plan_json(planned.rank.optimizer.get(), &json));
   for (const char* part :
        {R"("name": "w \"0\"")", R"("shape": [256, 256])", R"("local_shape": [0])",
         R"("algorithm": "muon")", R"("strategy": "local", "owner": 0)", R"("bucket": 0)",

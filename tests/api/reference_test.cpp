@@ -19,7 +19,7 @@ TEST(Reference, PlacesElementsAsTheHeaderSays) {
             (Positions{2, 3}));
   EXPECT_EQ(held({"w", {2, 4}, {flat({0, 1, 4}), shard(1)}}, {{"dp", 2}, {"tp", 2}}, 3),
             (Positions{3, 6, 7}));
-  const Param fused{"w", {6, 1}, {}, {.sections = {4, 2}, .groups = 2}};
+  const Param fused{"w", {6, 1}, {}, {.sections = {4, 2}, .query_groups = 2}};
   EXPECT_EQ(matrices_of(fused)[0].positions, (Positions{0, 1, 3, 4}));
   EXPECT_EQ(matrices_of(fused)[1].positions, (Positions{2, 5}));
 }

@@ -68,19 +68,19 @@ class Planned {
 
   muon_matrix_info matrix(int index) {
     auto info = initial(muon_matrix_info_init);
-    check(muon_optimizer_get_matrix(rank.optimizer.get(), index, &info));
+    check(muon_optimizer_get_matrix_info(rank.optimizer.get(), index, &info));
     return info;
   }
 
   muon_param_info param(int index) {
     auto info = initial(muon_param_info_init);
-    check(muon_optimizer_get_param(rank.optimizer.get(), index, &info));
+    check(muon_optimizer_get_param_info(rank.optimizer.get(), index, &info));
     return info;
   }
 
   muon_rank_info share(int index) {
     auto info = initial(muon_rank_info_init);
-    check(muon_optimizer_get_rank(rank.optimizer.get(), index, &info));
+    check(muon_optimizer_get_rank_info(rank.optimizer.get(), index, &info));
     return info;
   }
 

@@ -46,7 +46,7 @@ void on_one_rank(const std::function<void(const Orthogonalizer&)>& body) {
 muon_group_desc group_with(int32_t table, int steps = 5, double safety_factor = 0) {
   muon_group_desc group = default_group();
   group.table = table;
-  group.steps = steps;
+  group.ns_steps = steps;
   group.safety_factor = safety_factor;
   return group;
 }
@@ -139,7 +139,7 @@ TEST(Accuracy, Fp32HoldsForShortenedAndSoftenedTables) {
           EXPECT_LE(relative_error(orthogonalize(matrix, group, MUON_DTYPE_F32),
                                    newton_schulz(matrix, group).values),
                     1e-3)
-              << name_of(spectrum) << ", table " << table << ", " << group.steps << " steps";
+              << name_of(spectrum) << ", table " << table << ", " << group.ns_steps << " steps";
         }
       }
     }

@@ -57,7 +57,7 @@ TEST(Guards, AGradientMissingOnOneRankIsSkippedEverywhereAndNamed) {
       if (rank.rank == 1) rank.tensor(1, MUON_ROLE_GRAD).data = nullptr;
     };
     scenario.after_step = [](int, Rank& rank) {
-      EXPECT_STREQ(rank.stats.partial_grad, "w1");
+      EXPECT_STREQ(rank.stats.first_partial_grad, "w1");
       EXPECT_EQ(rank.stats.num_partial_grad, 1);
       EXPECT_EQ(rank.stats.num_updated, 2);
     };
@@ -182,7 +182,7 @@ TEST(Statistics, CountEachOutcomeAndTimeEachPhase) {
     EXPECT_EQ((Outcomes{stats.num_updated, stats.num_no_grad, stats.num_nonfinite,
                         stats.num_partial_grad, stats.skipped}),
               (Outcomes{1, 1, 1, 0, 0}));
-    EXPECT_EQ(stats.partial_grad, nullptr);
+    EXPECT_EQ(stats.first_partial_grad, nullptr);
     for (const double seconds : {stats.guard_seconds, stats.pack_seconds, stats.update_seconds}) {
       EXPECT_GT(seconds, 0);
     }

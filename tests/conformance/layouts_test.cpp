@@ -139,7 +139,7 @@ TEST(Views, SectionsEqualSeparateParametersAlsoWhenInterleaved) {
                          .params = {{"w",
                                      {18 * unit, columns},
                                      {shard(0)},
-                                     {.sections = sections, .groups = groups}}},
+                                     {.sections = sections, .query_groups = groups}}},
                          .steps = 1,
                          .weight_deviation = 0};
     const auto section_of = [&](const Values& values, int section) {

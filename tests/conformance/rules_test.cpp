@@ -32,7 +32,7 @@ TEST(Presets, HoldThePublishedOptions) {
     const muon_group_desc group = preset_group(row.preset);
     EXPECT_EQ((Values{0. + group.momentum_form, 0. + group.nesterov, 0. + group.norm, group.eps,
                       0. + group.table, 0. + group.scale, group.scale_factor, group.weight_decay,
-                      group.momentum, 0. + group.steps}),
+                      group.momentum, 0. + group.ns_steps}),
               (Values{0. + row.momentum_form, 0. + row.nesterov, 0. + row.norm, row.eps,
                       0. + row.table, 0. + row.scale, row.scale_factor, row.weight_decay, 0.95, 5}))
         << "preset " << row.preset;
@@ -111,13 +111,15 @@ TEST(Options, EachOfMuonsFollowsTheReference) {
        [](auto& g) { g.preconditioning = MUON_PRECONDITION_SCHATTEN, g.eps = 20; },
        [](auto& g) { g.adaptive = 1; },
        [](auto& g) { g.adaptive = 1, g.momentum_form = MUON_MOMENTUM_BIAS_CORRECTED; },
-       [](auto& g) { g.table = MUON_TABLE_QUINTIC, g.steps = 7; },
-       [](auto& g) { g.table = MUON_TABLE_POLAR_EXPRESS, g.steps = 10; },
-       [](auto& g) { g.table = MUON_TABLE_DEEPSEEK_V4, g.steps = 11; },
-       [](auto& g) { g.table = MUON_TABLE_CUSTOM, g.coefficients = kRows, g.num_coefficients = 2; },
+       [](auto& g) { g.table = MUON_TABLE_QUINTIC, g.ns_steps = 7; },
+       [](auto& g) { g.table = MUON_TABLE_POLAR_EXPRESS, g.ns_steps = 10; },
+       [](auto& g) { g.table = MUON_TABLE_DEEPSEEK_V4, g.ns_steps = 11; },
+       [](auto& g) {
+         g.table = MUON_TABLE_CUSTOM, g.coefficients = kRows, g.num_coefficient_rows = 2;
+       },
        [](auto& g) { g.safety_factor = 1.05; },
-       [](auto& g) { g.steps = 1; },
-       [](auto& g) { g.steps = 3, g.form = MUON_FORM_STANDARD; }});
+       [](auto& g) { g.ns_steps = 1; },
+       [](auto& g) { g.ns_steps = 3, g.form = MUON_FORM_STANDARD; }});
 }
 
 TEST(Options, EachOfAdamWsFollowsTheReference) {
@@ -141,7 +143,7 @@ TEST(Options, MayAllChangeAtEveryStep) {
       group.nesterov = step % 2;
     }
     groups[0].table = step % 4;
-    groups[0].steps = 2 + step;
+    groups[0].ns_steps = 2 + step;
     groups[0].scale = step / 2;
     groups[0].preconditioning = step / 2;
     groups[0].adaptive = step == 3 ? 1 : 0;
@@ -190,7 +192,7 @@ TEST(Options, AccumulatedBatchesGiveTheUpdateOfOneLargeBatch) {
 }
 
 Scenario attention_layer(int32_t key_heads) {
-  const auto heads = [&](int32_t rows) { return Attention{rows, 4, key_heads, 3}; };
+  const auto heads = [&](int32_t kind) { return Attention{kind, 4, key_heads, 3}; };
   const int64_t keys = 3 * int64_t{key_heads};
   const Shape sections = {12, keys, keys};
   const int64_t fused = 12 + 2 * keys;
@@ -204,7 +206,7 @@ Scenario attention_layer(int32_t key_heads) {
                   .attention = heads(MUON_ATTENTION_QKV)},
                  {.name = "interleaved",
                   .shape = {fused, 7},
-                  .view = {.sections = sections, .groups = key_heads},
+                  .view = {.sections = sections, .query_groups = key_heads},
                   .attention = heads(MUON_ATTENTION_QKV_INTERLEAVED)},
                  {.name = "stacked in-out",
                   .shape = {2, 7, 12},

@@ -50,7 +50,7 @@ TEST(Graphs, TheCallersReplaysGiveTheBitsOfPlainStepsWithStagedValuesAndPointers
     std::optional<CallerGraph> graph;
     for (int step = 0; step < scenario.steps; ++step) {
       rank.prepare(step);
-      check(muon_optimizer_stage(rank.optimizer.get(), &rank.step_desc));
+      check(muon_optimizer_prepare_graph(rank.optimizer.get(), &rank.step_desc));
       if (!graph) {
         // Other ranks' threads allocate meanwhile, which a capture in global mode would not allow.
         graph.emplace(

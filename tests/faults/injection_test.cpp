@@ -60,7 +60,7 @@ void live(muon_mesh* mesh, const char* folder, bool alone, Ending& ending) {
       ending.proceed("early step", job.early_step()) &&
       run("unshard", [&] { return job.unshard(); }) &&
       run("reduce", [&] { return job.reduce(); }) &&
-      run("plan", [&] { return muon_optimizer_get_plan(job.optimizer, &json); }) &&
+      run("plan", [&] { return muon_optimizer_get_plan_json(job.optimizer, &json); }) &&
       run("shutdown", [&] { return muon_mesh_shutdown(job.mesh); });
   ending.weights = job.weights;
 }

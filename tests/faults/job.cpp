@@ -30,7 +30,7 @@ Job::Job(muon_mesh* mesh) : mesh(mesh) {
     first_row_ = info.coordinates[last] * ((kRows - 1) / info.axis_sizes[last] + 1);
   }
   groups[0] = defaults(muon_group_desc_init);
-  muon_group_desc_preset(&groups[1], sizeof groups[1], MUON_PRESET_ADAMW);
+  muon_group_desc_init_preset(&groups[1], sizeof groups[1], MUON_PRESET_ADAMW);
   for (size_t i = 0; i < buckets_.size(); ++i) {
     buckets_[i] = defaults(muon_bucket_desc_init);
     buckets_[i].name = kBucketNames[i];

@@ -42,7 +42,7 @@ TEST(DISABLED_Large, EveryElementOfATensorPast32BitsIsUpdated) {
   constexpr int64_t kCount = 2049;
   for (const int32_t preset : {MUON_PRESET_TORCH, MUON_PRESET_ADAMW}) {
     muon_group_desc group;
-    muon_group_desc_preset(&group, sizeof group, preset);
+    muon_group_desc_init_preset(&group, sizeof group, preset);
     const std::vector<uint16_t> one = step_a_stack(1, group);
     ASSERT_NE(one.back(), 0);
     const std::vector<uint16_t> stack = step_a_stack(kCount, group);

@@ -16,7 +16,7 @@ class Limits : public testing::Test {
   Limits() {
     mesh_desc_.transport = MUON_TRANSPORT_PLAN_ONLY;
     param_.name = "w";
-    muon_group_desc_preset(&adamw_, sizeof adamw_, MUON_PRESET_ADAMW);
+    muon_group_desc_init_preset(&adamw_, sizeof adamw_, MUON_PRESET_ADAMW);
     desc_.params = &param_;
     desc_.num_params = 1;
     desc_.groups = &group_;
@@ -160,10 +160,10 @@ TEST_F(Limits, NameLength) {
 }
 
 TEST_F(Limits, NewtonSchulzSteps) {
-  group_.steps = MUON_MAX_STEPS;
+  group_.ns_steps = MUON_MAX_NS_STEPS;
   EXPECT_TRUE(ok(plan()));
-  group_.steps = MUON_MAX_STEPS + 1;
-  EXPECT_TRUE(refused_at_once(MUON_MAX_STEPS));
+  group_.ns_steps = MUON_MAX_NS_STEPS + 1;
+  EXPECT_TRUE(refused_at_once(MUON_MAX_NS_STEPS));
 }
 
 TEST(StepCounts, GoPast32Bits) {

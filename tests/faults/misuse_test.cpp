@@ -96,8 +96,8 @@ TEST(Misuse, StepsFromSeveralThreadsRunOneAtATime) {
     for (int i = 0; i < 50; ++i) {
       const char* json = nullptr;
       auto info = defaults(muon_param_info_init);
-      EXPECT_TRUE(ok(muon_optimizer_get_plan(job.optimizer, &json)));
-      EXPECT_TRUE(ok(muon_optimizer_get_param(job.optimizer, 1, &info)));
+      EXPECT_TRUE(ok(muon_optimizer_get_plan_json(job.optimizer, &json)));
+      EXPECT_TRUE(ok(muon_optimizer_get_param_info(job.optimizer, 1, &info)));
       EXPECT_TRUE(ok(muon_mesh_set_num_threads(job.mesh, 1 + i % 3)));
     }
   };

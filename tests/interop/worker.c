@@ -31,7 +31,7 @@ static muon_optimizer* create(void) {
   check(muon_group_desc_init(&groups[0], sizeof *groups));
   groups[0].lr = 0.05;
   groups[0].weight_decay = 0.1;
-  check(muon_group_desc_preset(&groups[1], sizeof *groups, MUON_PRESET_ADAMW));
+  check(muon_group_desc_init_preset(&groups[1], sizeof *groups, MUON_PRESET_ADAMW));
   groups[1].lr = 0.01;
 
   muon_param_desc params[kParams];

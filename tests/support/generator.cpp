@@ -144,10 +144,10 @@ class Generator {
     if (random_.chance(0.2)) {
       view.heads = divisor_of(rows);
     } else if (random_.chance(0.3)) {
-      view.groups = random_.chance(0.6) ? divisor_of(rows) : 1;
-      for (int left = static_cast<int>(rows) / view.groups; left > 0;) {
+      view.query_groups = random_.chance(0.6) ? divisor_of(rows) : 1;
+      for (int left = static_cast<int>(rows) / view.query_groups; left > 0;) {
         const int share = view.sections.size() == 2 ? left : random_.between(1, left);
-        view.sections.push_back(share * view.groups);
+        view.sections.push_back(share * view.query_groups);
         left -= share;
       }
     }

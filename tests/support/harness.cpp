@@ -15,7 +15,7 @@ Values step_row(const Rank& rank) {
 
 void append_share(Rank& rank, Record& record) {
   auto share = initial(muon_rank_info_init);
-  check(muon_optimizer_get_rank(rank.optimizer.get(), rank.rank, &share));
+  check(muon_optimizer_get_rank_info(rank.optimizer.get(), rank.rank, &share));
   const Shape numbers = {rank.stats.bytes_sent, rank.stats.bytes_received, rank.stats.num_exchanges,
                          share.bytes_sent,      share.bytes_received,      share.num_matrices,
                          share.workspace_bytes};
@@ -23,7 +23,7 @@ void append_share(Rank& rank, Record& record) {
   Values owners;
   for (int i = 0, count = rank.info().num_matrices; i < count; ++i) {
     auto matrix = initial(muon_matrix_info_init);
-    check(muon_optimizer_get_matrix(rank.optimizer.get(), i, &matrix));
+    check(muon_optimizer_get_matrix_info(rank.optimizer.get(), i, &matrix));
     strategies.push_back(matrix.strategy);
     owners.push_back(matrix.owner_rank);
   }

@@ -28,7 +28,7 @@ Row table_row(const muon_group_desc& group, int step) {
     case MUON_TABLE_DEEPSEEK_V4:
       return step < 8 ? kJordan : Row{2, -1.5, 0.5};
     case MUON_TABLE_CUSTOM: {
-      const double* row = group.coefficients + 3 * (step % group.num_coefficients);
+      const double* row = group.coefficients + 3 * (step % group.num_coefficient_rows);
       return {row[0], row[1], row[2]};
     }
     default:
@@ -169,7 +169,7 @@ Matrix newton_schulz(const Matrix& input, const muon_group_desc& group, Arithmet
   Matrix x = stored(tall ? transpose(input) : input);
   precondition(x, group);
   x = stored(x);
-  for (int step = 0; step < group.steps; ++step) {
+  for (int step = 0; step < group.ns_steps; ++step) {
     const auto [a, b, c] = coefficients_of(group, step);
     const Matrix gram = stored(gram_of(x));
     const Matrix polynomial = stored(combine(c, multiply(gram, gram), b, gram));

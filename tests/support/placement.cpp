@@ -147,7 +147,7 @@ ViewAxes resolve(const View& view, int64_t ndim) {
 std::vector<Indices> row_cuts(const View& view, int64_t rows) {
   Shape heights = view.sections;
   if (heights.empty()) heights.assign(std::max(view.heads, 1), rows / std::max(view.heads, 1));
-  const int groups = std::max(view.groups, 1);
+  const int groups = std::max(view.query_groups, 1);
   std::vector<Indices> cuts(heights.size());
   int64_t row = 0;
   for (int group = 0; group < groups; ++group) {

@@ -53,14 +53,14 @@ muon_view to_c(const View& view) {
   result.num_input_axes = length(view.input);
   result.sections = data_or_null(view.sections);
   result.num_sections = length(view.sections);
-  result.groups = view.groups;
+  result.query_groups = view.query_groups;
   result.heads = view.heads;
   return result;
 }
 
 muon_attention to_c(const Attention& attention) {
   auto result = initial(muon_attention_init);
-  result.rows = attention.rows;
+  result.kind = attention.kind;
   result.query_heads = attention.query_heads;
   result.key_heads = attention.key_heads;
   result.head_size = attention.head_size;

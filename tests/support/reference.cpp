@@ -78,7 +78,7 @@ std::vector<int> clipping_heads(const Attention& attention, int64_t rows) {
   const auto of_key = [&](int key) { return keys == queries ? key : -1; };
   const int64_t runs = (rows + attention.head_size - 1) / attention.head_size;
   std::vector<int> heads;
-  if (attention.rows == MUON_ATTENTION_QKV_INTERLEAVED) {
+  if (attention.kind == MUON_ATTENTION_QKV_INTERLEAVED) {
     for (int key = 0; key < keys; ++key) {
       for (int i = 0; i < queries / keys; ++i) heads.push_back(key * (queries / keys) + i);
       heads.push_back(of_key(key));
@@ -86,8 +86,8 @@ std::vector<int> clipping_heads(const Attention& attention, int64_t rows) {
     }
     return heads;
   }
-  for (int i = 0; attention.rows != MUON_ATTENTION_K && i < queries; ++i) heads.push_back(i);
-  for (int i = 0; attention.rows != MUON_ATTENTION_Q && i < keys; ++i) heads.push_back(of_key(i));
+  for (int i = 0; attention.kind != MUON_ATTENTION_K && i < queries; ++i) heads.push_back(i);
+  for (int i = 0; attention.kind != MUON_ATTENTION_Q && i < keys; ++i) heads.push_back(of_key(i));
   heads.resize(runs, -1);
   return heads;
 }

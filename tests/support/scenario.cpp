@@ -61,7 +61,7 @@ void show(std::ostream& out, const Param& param) {
   show(out, "output", param.view.output);
   show(out, "input", param.view.input);
   show(out, "sections", param.view.sections);
-  show(out, "groups", param.view.groups);
+  show(out, "groups", param.view.query_groups);
   show(out, "heads", param.view.heads);
   show(out, "group", param.group);
   show(out, "strategy", param.strategy);
@@ -82,7 +82,7 @@ muon_group_desc default_group() {
 
 muon_group_desc preset_group(int32_t preset) {
   muon_group_desc group;
-  muon_group_desc_preset(&group, sizeof group, preset);
+  muon_group_desc_init_preset(&group, sizeof group, preset);
   return group;
 }
 

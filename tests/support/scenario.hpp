@@ -55,12 +55,12 @@ struct View {
   std::vector<int32_t> output;
   std::vector<int32_t> input;
   Shape sections;
-  int32_t groups = 0;
+  int32_t query_groups = 0;
   int32_t heads = 0;
 };
 
 struct Attention {
-  int32_t rows = MUON_ATTENTION_Q;
+  int32_t kind = MUON_ATTENTION_Q;
   int32_t query_heads = 0;  // 0: the parameter takes no part in QK-clip.
   int32_t key_heads = 0;
   int64_t head_size = 0;

@@ -103,7 +103,7 @@ class Rank {
     double largest = 0;
     for (int32_t index = 0; index < info_.num_matrices; ++index) {
       auto matrix = initial(muon_matrix_info_init);
-      check(muon_optimizer_get_matrix(optimizer_.get(), index, &matrix));
+      check(muon_optimizer_get_matrix_info(optimizer_.get(), index, &matrix));
       total += matrix.flops;
       largest = std::max(largest, matrix.flops);
     }
@@ -190,7 +190,7 @@ class Rank {
       param.view = is_stack ? &stack_view : nullptr;
     }
     muon_group_desc group;
-    check(muon_group_desc_preset(&group, sizeof group, MUON_PRESET_TORCH));
+    check(muon_group_desc_init_preset(&group, sizeof group, MUON_PRESET_TORCH));
     auto desc = initial(muon_optimizer_desc_init);
     desc.params = params.data();
     desc.num_params = static_cast<int32_t>(params.size());
@@ -206,13 +206,13 @@ class Rank {
 
   [[nodiscard]] muon_param_info param_info(int32_t param) const {
     auto info = initial(muon_param_info_init);
-    check(muon_optimizer_get_param(optimizer_.get(), param, &info));
+    check(muon_optimizer_get_param_info(optimizer_.get(), param, &info));
     return info;
   }
 
   [[nodiscard]] muon_rank_info share_of(int32_t rank) const {
     auto share = initial(muon_rank_info_init);
-    check(muon_optimizer_get_rank(optimizer_.get(), rank, &share));
+    check(muon_optimizer_get_rank_info(optimizer_.get(), rank, &share));
     return share;
   }
 

@@ -16,7 +16,7 @@ const MUON_MAX_PARAMS = Int32(1048576)
 const MUON_MAX_MATRICES = Int32(4194304)
 const MUON_MAX_BOXES = Int32(65536)
 const MUON_MAX_NAME = Int32(1024)
-const MUON_MAX_STEPS = Int32(64)
+const MUON_MAX_NS_STEPS = Int32(64)
 const MUON_NCCL_ID_BYTES = Int32(128)
 
 const muon_status = Int32
@@ -82,8 +82,8 @@ function muon_last_error()
     return @ccall gc_safe=true $(library_symbol(:muon_last_error))()::Ptr{Cchar}
 end
 
-function muon_library_info(json)
-    return @ccall gc_safe=true $(library_symbol(:muon_library_info))(json::Ptr{Ptr{Cchar}})::muon_status
+function muon_library_info_json(json)
+    return @ccall gc_safe=true $(library_symbol(:muon_library_info_json))(json::Ptr{Ptr{Cchar}})::muon_status
 end
 
 abstract type muon_mesh end
@@ -387,7 +387,7 @@ struct muon_group_desc
     qk_threshold::Float64
     safety_factor::Float64
     coefficients::Ptr{Float64}
-    num_coefficients::Int32
+    num_coefficient_rows::Int32
     table::Int32
     steps::Int32
     nesterov::Int32
@@ -405,8 +405,8 @@ function muon_group_desc_init(desc, size)
     return @ccall gc_safe=true $(library_symbol(:muon_group_desc_init))(desc::Ptr{muon_group_desc}, size::Csize_t)::muon_status
 end
 
-function muon_group_desc_preset(desc, size, preset)
-    return @ccall gc_safe=true $(library_symbol(:muon_group_desc_preset))(desc::Ptr{muon_group_desc}, size::Csize_t, preset::Int32)::muon_status
+function muon_group_desc_init_preset(desc, size, preset)
+    return @ccall gc_safe=true $(library_symbol(:muon_group_desc_init_preset))(desc::Ptr{muon_group_desc}, size::Csize_t, preset::Int32)::muon_status
 end
 
 struct muon_orthogonalize_desc
@@ -571,20 +571,20 @@ function muon_optimizer_get_info(optimizer, info)
     return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_info))(optimizer::Ptr{muon_optimizer}, info::Ptr{muon_optimizer_info})::muon_status
 end
 
-function muon_optimizer_get_param(optimizer, param, info)
-    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_param))(optimizer::Ptr{muon_optimizer}, param::Int32, info::Ptr{muon_param_info})::muon_status
+function muon_optimizer_get_param_info(optimizer, param, info)
+    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_param_info))(optimizer::Ptr{muon_optimizer}, param::Int32, info::Ptr{muon_param_info})::muon_status
 end
 
-function muon_optimizer_get_matrix(optimizer, matrix, info)
-    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_matrix))(optimizer::Ptr{muon_optimizer}, matrix::Int32, info::Ptr{muon_matrix_info})::muon_status
+function muon_optimizer_get_matrix_info(optimizer, matrix, info)
+    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_matrix_info))(optimizer::Ptr{muon_optimizer}, matrix::Int32, info::Ptr{muon_matrix_info})::muon_status
 end
 
-function muon_optimizer_get_rank(optimizer, rank, info)
-    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_rank))(optimizer::Ptr{muon_optimizer}, rank::Int32, info::Ptr{muon_rank_info})::muon_status
+function muon_optimizer_get_rank_info(optimizer, rank, info)
+    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_rank_info))(optimizer::Ptr{muon_optimizer}, rank::Int32, info::Ptr{muon_rank_info})::muon_status
 end
 
-function muon_optimizer_get_plan(optimizer, json)
-    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_plan))(optimizer::Ptr{muon_optimizer}, json::Ptr{Ptr{Cchar}})::muon_status
+function muon_optimizer_get_plan_json(optimizer, json)
+    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_get_plan_json))(optimizer::Ptr{muon_optimizer}, json::Ptr{Ptr{Cchar}})::muon_status
 end
 
 abstract type muon_bucket end
@@ -742,8 +742,8 @@ function muon_step_destroy(step)
     return @ccall gc_safe=true $(library_symbol(:muon_step_destroy))(step::Ptr{muon_step})::Cvoid
 end
 
-function muon_optimizer_stage(optimizer, desc)
-    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_stage))(optimizer::Ptr{muon_optimizer}, desc::Ptr{muon_step_desc})::muon_status
+function muon_optimizer_prepare_graph(optimizer, desc)
+    return @ccall gc_safe=true $(library_symbol(:muon_optimizer_prepare_graph))(optimizer::Ptr{muon_optimizer}, desc::Ptr{muon_step_desc})::muon_status
 end
 
 const MUON_CHECKPOINT_WEIGHTS = Int32(1)

@@ -38,7 +38,7 @@ const GROUP_CHOICES = (
 
 function Group(preset::Union{Nothing,Symbol}; options...)
     raw = defaults(C.muon_group_desc)
-    isnothing(preset) || call(C.muon_group_desc_preset, raw, sizeof(raw[]), encode(PRESETS, preset))
+    isnothing(preset) || call(C.muon_group_desc_init_preset, raw, sizeof(raw[]), encode(PRESETS, preset))
     fields = map(fieldnames(Group)) do name
         value = getfield(raw[], name)
         haskey(GROUP_CHOICES, name) ? decode(GROUP_CHOICES[name], value) : value
@@ -106,7 +106,7 @@ function build_group(group::Group, roots::Vector{Any})::C.muon_group_desc
     for name in fieldnames(Group)
         value = getfield(group, name)
         if value isa Vector
-            push!(fields, :table => C.MUON_TABLE_CUSTOM, :num_coefficients => length(value),
+            push!(fields, :table => C.MUON_TABLE_CUSTOM, :num_coefficient_rows => length(value),
                   :coefficients => reinterpret(Float64, value))
         else
             push!(fields, name => value isa Symbol ? encode(GROUP_CHOICES[name], value) : value)

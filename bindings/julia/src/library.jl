@@ -41,6 +41,6 @@ library_version()::VersionNumber = version_of(C.muon_version())
 "JSON that describes the devices, transports and kernels found, and why any is missing."
 function library_info()::String
     json = Ref{Ptr{Cchar}}()
-    call(C.muon_library_info, json)
+    call(C.muon_library_info_json, json)
     return unsafe_string(json[])
 end

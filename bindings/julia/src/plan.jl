@@ -34,7 +34,7 @@ holds, its `group`, and its `bucket` and `matrices` as indices.
 """
 function param_info(optimizer::Optimizer, name::Union{AbstractString,Symbol})::NamedTuple
     index = find_param(optimizer, name) - 1
-    return query(C.muon_param_info, C.muon_optimizer_get_param, optimizer, index) do raw
+    return query(C.muon_param_info, C.muon_optimizer_get_param_info, optimizer, index) do raw
         (name=unsafe_string(raw.name), size=load_size(raw.shape, raw.ndim),
          local_size=load_size(raw.local_shape, raw.local_ndim), local_length=raw.local_elements,
          boxes=Box[load_box(raw, box) for box in 1:raw.num_boxes],
@@ -52,7 +52,7 @@ within the bucket's mesh and `owner_rank` within the optimizer's (`nothing` if e
 function matrices(optimizer::Optimizer)::Vector
     rank_or_nothing(rank) = rank < 0 ? nothing : Int(rank)
     return map(1:info(optimizer).num_matrices) do index
-        query(C.muon_matrix_info, C.muon_optimizer_get_matrix, optimizer, index - 1) do raw
+        query(C.muon_matrix_info, C.muon_optimizer_get_matrix_info, optimizer, index - 1) do raw
             (; param=optimizer.params[raw.param+1].name, raw.rows, raw.columns, raw.flops,
              bucket=raw.bucket + 1, strategy=decode(STRATEGIES, raw.strategy),
              owner=rank_or_nothing(raw.owner), owner_rank=rank_or_nothing(raw.owner_rank))
@@ -67,7 +67,7 @@ Any rank's share of a step: `num_matrices`, `flops`, `bytes_sent`, `bytes_receiv
 `workspace_bytes` and `state_bytes`.
 """
 function rank_info(optimizer::Optimizer, rank::Integer)::NamedTuple
-    return query(C.muon_rank_info, C.muon_optimizer_get_rank, optimizer, rank) do raw
+    return query(C.muon_rank_info, C.muon_optimizer_get_rank_info, optimizer, rank) do raw
         plain_fields(raw, :num_matrices, :flops, :bytes_sent, :bytes_received, :workspace_bytes,
                      :state_bytes)
     end
@@ -77,7 +77,7 @@ end
 function plan_json(optimizer::Optimizer)::String
     return borrow(Any[optimizer]) do
         json = Ref{Ptr{Cchar}}()
-        call(C.muon_optimizer_get_plan, optimizer, json)
+        call(C.muon_optimizer_get_plan_json, optimizer, json)
         unsafe_string(json[])
     end
 end

@@ -94,7 +94,7 @@ hyperparameters. The caller keeps the arrays alive for as long as the graph.
 function stage!(optimizer::Optimizer, model, gradients; options...)::Nothing
     roots = Any[]
     description = Ref(build_step(optimizer, roots, model, gradients; options...))
-    return call(C.muon_optimizer_stage, optimizer, description; roots)
+    return call(C.muon_optimizer_prepare_graph, optimizer, description; roots)
 end
 
 """

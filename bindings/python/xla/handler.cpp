@@ -72,7 +72,8 @@ muon_status orthogonalize(const Frame& frame, std::span<const double> options, m
   group.norm = MUON_NORM_ADD;
   group.table = MUON_TABLE_CUSTOM;
   group.coefficients = options.subspan(kNumSettings).data();
-  group.steps = group.num_coefficients = static_cast<int32_t>((options.size() - kNumSettings) / 3);
+  group.ns_steps = group.num_coefficient_rows =
+      static_cast<int32_t>((options.size() - kNumSettings) / 3);
 
   const muon_tensor input = tensor_of(*frame.inputs.items[0]);
   const muon_tensor output = tensor_of(*frame.outputs.items[0]);

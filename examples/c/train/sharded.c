@@ -13,12 +13,12 @@ void check(muon_status status) {
 // one learning rate serves the whole model.
 static void describe_groups(muon_group_desc* groups) {
   muon_group_desc* muon = &groups[MUON_GROUP];
-  check(muon_group_desc_preset(muon, sizeof *muon, MUON_PRESET_TORCH));
+  check(muon_group_desc_init_preset(muon, sizeof *muon, MUON_PRESET_TORCH));
   muon->scale = MUON_SCALE_LONG_SIDE;
   muon->scale_factor = 0.2;
 
   muon_group_desc* adamw = &groups[ADAMW_GROUP];
-  check(muon_group_desc_preset(adamw, sizeof *adamw, MUON_PRESET_ADAMW));
+  check(muon_group_desc_init_preset(adamw, sizeof *adamw, MUON_PRESET_ADAMW));
   adamw->beta2 = 0.95;
   adamw->weight_decay = muon->weight_decay;
 }
@@ -57,7 +57,7 @@ static void create_optimizer(ShardedModel* model, muon_mesh* mesh, int placement
 // Under each of the three placements a rank holds one run of whole rows, or nothing.
 static void create_shards(ShardedModel* model, int p) {
   muon_param_info info = {sizeof info};
-  check(muon_optimizer_get_param(model->optimizer, p, &info));
+  check(muon_optimizer_get_param_info(model->optimizer, p, &info));
   if (info.local_elements == 0) return;
   model->weight_shards.of[p] = allocate(info.local_elements, sizeof(float));
   model->gradient_shards.of[p] = allocate(info.local_elements, sizeof(float));

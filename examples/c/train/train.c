@@ -30,14 +30,14 @@ static void print_owners(muon_optimizer* optimizer) {
   printf("%-14s %10s   %s\n", "parameter", "shape", "orthogonalised by");
   for (int p = 0; p < PARAMETER_COUNT; ++p) {
     muon_param_info param = {sizeof param};
-    check(muon_optimizer_get_param(optimizer, p, &param));
+    check(muon_optimizer_get_param_info(optimizer, p, &param));
     printf("%-14s %4d x %3d   ", param.name, (int)param.shape[0], (int)param.shape[1]);
     if (param.num_matrices == 0) {
       printf("no rank: AdamW updates it where it is\n");
       continue;
     }
     muon_matrix_info matrix = {sizeof matrix};
-    check(muon_optimizer_get_matrix(optimizer, param.first_matrix, &matrix));
+    check(muon_optimizer_get_matrix_info(optimizer, param.first_matrix, &matrix));
     if (matrix.owner_rank < 0) {
       printf("every rank that holds it\n");
     } else {

@@ -144,7 +144,7 @@ class Client {
   bool sums_gram_matrices() {
     muon_matrix_info info;
     muon_matrix_info_init(&info, sizeof info);
-    for (int32_t matrix = 0; muon_optimizer_get_matrix(optimizer_, matrix, &info) == MUON_OK;
+    for (int32_t matrix = 0; muon_optimizer_get_matrix_info(optimizer_, matrix, &info) == MUON_OK;
          ++matrix) {
       if (info.strategy == MUON_STRATEGY_DISTRIBUTED_GRAM) return true;
     }
@@ -268,11 +268,12 @@ class Client {
     const muon_role role = input_.field(input_.below(9));
     const char* json = nullptr;
     std::vector<int64_t> counts(totals().num_params);
-    inspect("get_param", muon_optimizer_get_param(optimizer_, index, input_.pointer(&param)));
-    inspect("get_matrix", muon_optimizer_get_matrix(optimizer_, index, input_.pointer(&matrix)));
-    inspect("get_rank", muon_optimizer_get_rank(optimizer_, index, input_.pointer(&rank)));
+    inspect("get_param", muon_optimizer_get_param_info(optimizer_, index, input_.pointer(&param)));
+    inspect("get_matrix",
+            muon_optimizer_get_matrix_info(optimizer_, index, input_.pointer(&matrix)));
+    inspect("get_rank", muon_optimizer_get_rank_info(optimizer_, index, input_.pointer(&rank)));
     inspect("get_state", muon_optimizer_get_state(optimizer_, index, role, input_.pointer(&state)));
-    inspect("get_plan", muon_optimizer_get_plan(optimizer_, input_.pointer(&json)));
+    inspect("get_plan", muon_optimizer_get_plan_json(optimizer_, input_.pointer(&json)));
     inspect("get_step_counts",
             muon_optimizer_get_step_counts(optimizer_, input_.pointer(counts.data()),
                                            input_.length(counts.size())));

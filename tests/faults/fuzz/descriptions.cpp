@@ -98,7 +98,7 @@ const muon_view* random_view(Input& input, const Shape& shape) {
   if (input.one_in(3) && rows >= 4) {
     view.sections = numbers(input, {rows - 2, 2});
     view.num_sections = input.length(2);
-    view.groups = input.field(rows % 2 == 0 ? input.below(3) : 0);
+    view.query_groups = input.field(rows % 2 == 0 ? input.below(3) : 0);
   } else if (input.one_in(3)) {
     view.heads = input.field(rows % 2 == 0 ? 2 : 1);
   }
@@ -107,7 +107,7 @@ const muon_view* random_view(Input& input, const Shape& shape) {
 
 const muon_attention* random_attention(Input& input) {
   auto attention = initial(input, muon_attention_init);
-  attention.rows = input.field(input.below(4));
+  attention.kind = input.field(input.below(4));
   attention.query_heads = input.field(2);
   attention.key_heads = input.field(input.below(3));
   attention.head_size = input.field(int64_t{input.between(1, 3)});
@@ -167,10 +167,10 @@ muon_bucket_desc random_bucket(Input& input, const char* pattern) {
 
 muon_group_desc random_group(Input& input, bool adamw) {
   muon_group_desc group;
-  muon_group_desc_preset(&group, sizeof group, adamw ? MUON_PRESET_ADAMW : input.below(4));
+  muon_group_desc_init_preset(&group, sizeof group, adamw ? MUON_PRESET_ADAMW : input.below(4));
   if (!adamw && input.one_in(2)) {
     group.table = input.below(5);
-    group.steps = input.between(1, 7);
+    group.ns_steps = input.between(1, 7);
     group.preconditioning = input.below(4);
     group.adaptive = input.below(2);
     group.form = input.below(2);
@@ -179,14 +179,14 @@ muon_group_desc random_group(Input& input, bool adamw) {
   }
   if (group.table == MUON_TABLE_CUSTOM) {
     group.coefficients = input.array(std::vector{input.field(1.5), input.field(-0.5), 0.0});
-    group.num_coefficients = input.length(1);
+    group.num_coefficient_rows = input.length(1);
   }
   for (double* value : {&group.lr, &group.weight_decay, &group.momentum, &group.beta2, &group.eps,
                         &group.scale_factor, &group.qk_threshold, &group.safety_factor}) {
     *value = input.field(*value);
   }
   for (int32_t* value :
-       {&group.algorithm, &group.table, &group.steps, &group.momentum_form, &group.norm,
+       {&group.algorithm, &group.table, &group.ns_steps, &group.momentum_form, &group.norm,
         &group.scale, &group.decay, &group.preconditioning, &group.form, &group.reserved}) {
     *value = input.field(*value);
   }
@@ -260,7 +260,7 @@ std::vector<muon_tensor> random_tensors(Input& input, muon_optimizer* optimizer,
   for (int32_t param = 0; param < totals.num_params; ++param) {
     muon_param_info info;
     muon_param_info_init(&info, sizeof info);
-    if (muon_optimizer_get_param(optimizer, param, &info) != MUON_OK) continue;
+    if (muon_optimizer_get_param_info(optimizer, param, &info) != MUON_OK) continue;
     for (const muon_role role : roles) {
       Shape shape(info.local_shape, info.local_shape + info.local_ndim);
       if (role >= MUON_ROLE_FULL_WEIGHT) shape.assign(info.shape, info.shape + info.ndim);

@@ -69,7 +69,7 @@ def orthogonalize(
 
 def library_info() -> dict[str, Any]:
     """The devices, transports and kernels found, and why any is missing."""
-    return dict(json.loads(capi.muon_library_info()))
+    return dict(json.loads(capi.muon_library_info_json()))
 
 
 def _namespace(array: Any) -> Any:

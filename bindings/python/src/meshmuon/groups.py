@@ -75,7 +75,7 @@ class Group:
     ) -> Group:
         """The defaults of another implementation, with any fields changed."""
         desc = capi.muon_group_desc()
-        capi.muon_group_desc_preset(desc, desc.byte_size(), _PRESETS(name))
+        capi.muon_group_desc_init_preset(desc, desc.byte_size(), _PRESETS(name))
         values: dict[str, Any] = {field: getattr(desc, field) for field in _NUMBERS}
         values |= {field: bool(getattr(desc, field)) for field in _FLAGS}
         values |= {field: enum.names[getattr(desc, field)] for field, enum in _ENUMS.items()}
@@ -91,11 +91,11 @@ class Group:
         assign(struct, **{field: enum(getattr(self, field)) for field, enum in _ENUMS.items()})
         rows: Any = self.coefficients
         if isinstance(rows, str):
-            assign(struct, table=_TABLES(rows), coefficients=0, num_coefficients=0)
+            assign(struct, table=_TABLES(rows), coefficients=0, num_coefficient_rows=0)
         else:
             values = arena.numbers("d", [value for row in rows for value in row])
             table = capi.MUON_TABLE_CUSTOM
-            assign(struct, table=table, coefficients=values, num_coefficients=len(rows))
+            assign(struct, table=table, coefficients=values, num_coefficient_rows=len(rows))
 
 
 def coefficient_rows(coefficients: Any) -> tuple[tuple[float, ...], ...]:

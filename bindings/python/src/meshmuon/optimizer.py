@@ -177,7 +177,7 @@ class Optimizer(Handle):
     ) -> None:
         """Prepares a step for the caller's CUDA graph, or gives its next replay new values."""
         desc, _table = self._describe_step(weights, grads, **options)
-        capi.muon_optimizer_stage(self._handle, desc)
+        capi.muon_optimizer_prepare_graph(self._handle, desc)
 
     def refuse_step(self, **options: Any) -> None:
         """Takes this rank's turn in a step by refusing it, so that its peers raise and don't wait.
@@ -265,24 +265,24 @@ class Optimizer(Handle):
     def param_info(self, param: str | int) -> ParamInfo:
         """A parameter, by name or index."""
         info = new(capi.muon_param_info)
-        capi.muon_optimizer_get_param(self._handle, self._index(param), info)
+        capi.muon_optimizer_get_param_info(self._handle, self._index(param), info)
         return ParamInfo._decode(info)
 
     def matrix_info(self, matrix: int) -> MatrixInfo:
         """A matrix, by an index from `ParamInfo.matrices`."""
         info = new(capi.muon_matrix_info)
-        capi.muon_optimizer_get_matrix(self._handle, operator.index(matrix), info)
+        capi.muon_optimizer_get_matrix_info(self._handle, operator.index(matrix), info)
         return MatrixInfo._decode(info)
 
     def rank_info(self, rank: int) -> RankInfo:
         """The share of any rank of the mesh."""
         info = new(capi.muon_rank_info)
-        capi.muon_optimizer_get_rank(self._handle, operator.index(rank), info)
+        capi.muon_optimizer_get_rank_info(self._handle, operator.index(rank), info)
         return RankInfo._decode(info)
 
     def plan(self) -> dict[str, Any]:
         """The whole plan: parameters, matrices, buckets and ranks."""
-        return dict(json.loads(capi.muon_optimizer_get_plan(self._handle)))
+        return dict(json.loads(capi.muon_optimizer_get_plan_json(self._handle)))
 
     def buckets(self) -> list[Bucket]:
         """New handles to the buckets, in the order that they run."""

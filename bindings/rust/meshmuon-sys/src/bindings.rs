@@ -18,7 +18,7 @@ pub const MUON_MAX_BOXES: muon_limits = 65536;
 #[doc = "< Bytes in a name or a pattern."]
 pub const MUON_MAX_NAME: muon_limits = 1024;
 #[doc = "< Newton-Schulz steps, and rows of a coefficient table."]
-pub const MUON_MAX_STEPS: muon_limits = 64;
+pub const MUON_MAX_NS_STEPS: muon_limits = 64;
 #[doc = "< Size of an NCCL unique id."]
 pub const MUON_NCCL_ID_BYTES: muon_limits = 128;
 #[doc = "Input past a limit is refused at once. A tensor may also have at most 2^44 elements."]
@@ -769,7 +769,7 @@ pub const MUON_PRESET_MEGATRON: muon_preset_values = 2;
 pub const MUON_PRESET_MOTIF: muon_preset_values = 3;
 #[doc = "< torch.optim.AdamW."]
 pub const MUON_PRESET_ADAMW: muon_preset_values = 4;
-#[doc = "Arguments of muon_group_desc_preset()."]
+#[doc = "Arguments of muon_group_desc_init_preset()."]
 pub type muon_preset_values = i32;
 #[doc = "The hyperparameters of some parameters. Every rank gives the same values."]
 #[repr(C)]
@@ -798,7 +798,7 @@ pub struct muon_group_desc {
     #[doc = "< For MUON_TABLE_CUSTOM: a, b, c for each row."]
     pub coefficients: *const f64,
     #[doc = "< The number of those rows."]
-    pub num_coefficients: i32,
+    pub num_coefficient_rows: i32,
     #[doc = "< One of muon_table_values."]
     pub table: i32,
     #[doc = "< Newton-Schulz steps."]
@@ -847,8 +847,8 @@ const _: () = {
         [::core::mem::offset_of!(muon_group_desc, safety_factor) - 64usize];
     ["Offset of field: muon_group_desc::coefficients"]
         [::core::mem::offset_of!(muon_group_desc, coefficients) - 72usize];
-    ["Offset of field: muon_group_desc::num_coefficients"]
-        [::core::mem::offset_of!(muon_group_desc, num_coefficients) - 80usize];
+    ["Offset of field: muon_group_desc::num_coefficient_rows"]
+        [::core::mem::offset_of!(muon_group_desc, num_coefficient_rows) - 80usize];
     ["Offset of field: muon_group_desc::table"]
         [::core::mem::offset_of!(muon_group_desc, table) - 84usize];
     ["Offset of field: muon_group_desc::steps"]
@@ -1370,7 +1370,7 @@ pub struct muon_step_desc {
     pub loss_scale: f64,
     #[doc = "< Gradients are scaled down to this global norm. 0: never."]
     pub max_grad_norm: f64,
-    #[doc = "On CUDA: the `cudaStream_t` that the step follows, and that then waits for the step. It may be capturing a graph; see muon_optimizer_stage()."]
+    #[doc = "On CUDA: the `cudaStream_t` that the step follows, and that then waits for the step. It may be capturing a graph; see muon_optimizer_prepare_graph()."]
     pub stream: *mut ::core::ffi::c_void,
     #[doc = "< Any of muon_step_flags."]
     pub flags: i32,
@@ -1550,7 +1550,7 @@ functions! {
     #[doc = "The message of this thread's latest failed call, valid until its next one. Never NULL."]
     pub fn muon_last_error() -> *const ::core::ffi::c_char;
     #[doc = "Describes the devices, transports and kernels found, and why any is missing. Opens the plugins.\n\n`json`: Receives JSON that is valid until this thread calls the function again."]
-    pub fn muon_library_info(json: *mut *const ::core::ffi::c_char) -> muon_status;
+    pub fn muon_library_info_json(json: *mut *const ::core::ffi::c_char) -> muon_status;
     #[doc = "Fills `size` bytes of `callbacks` with the defaults."]
     pub fn muon_callbacks_init(callbacks: *mut muon_callbacks, size: usize) -> muon_status;
     #[doc = "Fills `size` bytes of `desc` with the defaults."]
@@ -1615,7 +1615,7 @@ functions! {
     #[doc = "Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at 0.95, eps 0, five Jordan steps and MUON_SCALE_SHAPE."]
     pub fn muon_group_desc_init(desc: *mut muon_group_desc, size: usize) -> muon_status;
     #[doc = "Like muon_group_desc_init(), with the options of one of muon_preset_values."]
-    pub fn muon_group_desc_preset(
+    pub fn muon_group_desc_init_preset(
         desc: *mut muon_group_desc,
         size: usize,
         preset: i32,
@@ -1686,25 +1686,25 @@ functions! {
         info: *mut muon_optimizer_info,
     ) -> muon_status;
     #[doc = "Reads one parameter."]
-    pub fn muon_optimizer_get_param(
+    pub fn muon_optimizer_get_param_info(
         optimizer: *mut muon_optimizer,
         param: i32,
         info: *mut muon_param_info,
     ) -> muon_status;
     #[doc = "Reads one matrix."]
-    pub fn muon_optimizer_get_matrix(
+    pub fn muon_optimizer_get_matrix_info(
         optimizer: *mut muon_optimizer,
         matrix: i32,
         info: *mut muon_matrix_info,
     ) -> muon_status;
     #[doc = "Reads the share of any rank of the optimizer's mesh."]
-    pub fn muon_optimizer_get_rank(
+    pub fn muon_optimizer_get_rank_info(
         optimizer: *mut muon_optimizer,
         rank: i32,
         info: *mut muon_rank_info,
     ) -> muon_status;
     #[doc = "Reads the whole plan as JSON: parameters, matrices, buckets and ranks."]
-    pub fn muon_optimizer_get_plan(
+    pub fn muon_optimizer_get_plan_json(
         optimizer: *mut muon_optimizer,
         json: *mut *const ::core::ffi::c_char,
     ) -> muon_status;
@@ -1779,7 +1779,7 @@ functions! {
     #[doc = "Releases the handle. A step that is queued whole on CUDA goes on. On one CPU rank it is finished first. Any other unfinished step is aborted, which fails the optimizer. On the CPU, nothing touches the caller's tensors after this returns."]
     pub fn muon_step_destroy(step: *mut muon_step);
     #[doc = "For a step inside the caller's CUDA graph. Call it before the capture, to prepare the step, and before a replay, to give that replay new hyperparameters or pointers. Strides and Newton-Schulz options must stay as captured. It queues a copy on `desc->stream`, which is not capturing. Local."]
-    pub fn muon_optimizer_stage(
+    pub fn muon_optimizer_prepare_graph(
         optimizer: *mut muon_optimizer,
         desc: *const muon_step_desc,
     ) -> muon_status;

@@ -248,12 +248,12 @@ impl Group {
         if let Some(preset) = self.preset {
             let size = size_of_val(&raw);
             // SAFETY: the function writes within the size given.
-            check(unsafe { sys::muon_group_desc_preset(&mut raw, size, preset.to_raw()) })?;
+            check(unsafe { sys::muon_group_desc_init_preset(&mut raw, size, preset.to_raw()) })?;
         }
         self.write(&mut raw);
         if self.table == Some(Table::Custom) {
             raw.coefficients = arena.array(self.coefficients.concat());
-            raw.num_coefficients = ffi::int(self.coefficients.len());
+            raw.num_coefficient_rows = ffi::int(self.coefficients.len());
         }
         Ok(raw)
     }

@@ -109,7 +109,7 @@ pub fn library_info_json() -> Result<String> {
     let mut json = std::ptr::null();
     // SAFETY: the string is valid until this thread's next such call, and is copied here.
     unsafe {
-        error::check(sys::muon_library_info(&mut json))?;
+        error::check(sys::muon_library_info_json(&mut json))?;
         Ok(ffi::string(json))
     }
 }

@@ -115,7 +115,7 @@ impl Optimizer {
         let mut raw = Init::init()?;
         // SAFETY: the handle is live. The arrays have these lengths, and live as long as the plan.
         unsafe {
-            check(sys::muon_optimizer_get_param(
+            check(sys::muon_optimizer_get_param_info(
                 self.as_raw(),
                 ffi::int(index),
                 &mut raw,
@@ -150,7 +150,7 @@ impl Optimizer {
     pub fn matrix_info(&self, index: usize) -> Result<MatrixInfo> {
         let mut raw = Init::init()?;
         // SAFETY: the handle is live.
-        check(unsafe { sys::muon_optimizer_get_matrix(self.as_raw(), ffi::int(index), &mut raw) })?;
+        check(unsafe { sys::muon_optimizer_get_matrix_info(self.as_raw(), ffi::int(index), &mut raw) })?;
         Ok(MatrixInfo {
             param: raw.param as usize,
             rows: raw.rows as usize,
@@ -167,7 +167,7 @@ impl Optimizer {
     pub fn rank_info(&self, rank: usize) -> Result<RankInfo> {
         let mut raw = Init::init()?;
         // SAFETY: the handle is live.
-        check(unsafe { sys::muon_optimizer_get_rank(self.as_raw(), ffi::int(rank), &mut raw) })?;
+        check(unsafe { sys::muon_optimizer_get_rank_info(self.as_raw(), ffi::int(rank), &mut raw) })?;
         Ok(RankInfo {
             num_matrices: raw.num_matrices as usize,
             flops: raw.flops,
@@ -183,7 +183,7 @@ impl Optimizer {
         let mut json = ptr::null();
         // SAFETY: the handle is live, and the string lives as long as the plan.
         unsafe {
-            check(sys::muon_optimizer_get_plan(self.as_raw(), &mut json))?;
+            check(sys::muon_optimizer_get_plan_json(self.as_raw(), &mut json))?;
             Ok(ffi::string(json))
         }
     }

@@ -150,7 +150,7 @@ impl Optimizer {
         let mut arena = Arena::default();
         let desc = options.describe(&loan, self.groups(), &mut arena)?;
         // SAFETY: the loan holds only device pointers, whose lifetime their wrapper vouched for.
-        loan.check(unsafe { sys::muon_optimizer_stage(self.as_raw(), &desc) })
+        loan.check(unsafe { sys::muon_optimizer_prepare_graph(self.as_raw(), &desc) })
     }
 
     /// Starts a step, runs `meanwhile` while it is in flight, and then waits for it. Collective.

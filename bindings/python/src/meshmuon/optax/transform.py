@@ -123,8 +123,8 @@ def _table(coefficients: Any, steps: Any) -> np.ndarray:
         raise ValueError(f"ns_coeffs must have shape (3,) or (n, 3), but has {table.shape}")
     if is_traced(steps):
         return table
-    if not 1 <= steps <= capi.MUON_MAX_STEPS:
-        raise ValueError(f"ns_steps is {steps}; it must be 1 to {capi.MUON_MAX_STEPS}")
+    if not 1 <= steps <= capi.MUON_MAX_NS_STEPS:
+        raise ValueError(f"ns_steps is {steps}; it must be 1 to {capi.MUON_MAX_NS_STEPS}")
     if table.ndim == 2 and len(table) > steps:
         raise ValueError(f"ns_coeffs has {len(table)} rows, one a step, but ns_steps is {steps}")
     return table
