@@ -6,14 +6,16 @@
  *
  * - **Errors.** A call returns a ::muon_status. After a failure, muon_last_error() names the
  *   parameter, the cause and the fix.
- * - **Structs** start with `struct_size`. Fill one with its `_init` function, then set the fields
- *   you need. Zero is the default of every other field, except in ::muon_group_desc and for
- *   muon_mesh_desc::device_index. In an array, every element has the same `struct_size`.
+ * - **Structs** start with `struct_size`, also where the library fills them in. Use the `_init`
+ *   function, then set the fields you need. `{sizeof x, .field = value}` does the same, since zero
+ *   is the default everywhere but in ::muon_group_desc and muon_mesh_desc::device_index. In an
+ *   array, every element has the same `struct_size`. Never name a `reserved` field.
  * - **Growth.** Later versions add functions, enum values, and fields at the end of structs. They
  *   take a missing field as zero. A field that this library does not know must be zero. Expect
  *   values that you do not know in what the library reports.
- * - **Ownership.** Descriptions, strings and arrays are copied before a call returns. Only the data
- *   that a ::muon_tensor points to is borrowed, until the step or request that uses it is done.
+ * - **Ownership.** Descriptions, strings and arrays are copied before a call returns. The data that
+ *   a ::muon_tensor points to is borrowed, until the step or request that uses it is done. So are
+ *   a lent workspace, and callbacks with their `user` pointers, for as long as their comments say.
  * - **Handles** keep their parents alive, so they may be destroyed in any order. Destroying accepts
  *   NULL and never waits for a peer. Handles do not work in the child of a `fork`.
  * - **Threads.** Any call may come from any thread, unless its comment says otherwise. A handle
@@ -51,7 +53,8 @@ extern "C" {
 #define MUON_VERSION_MINOR 0 /**< Changes when something is added. */
 #define MUON_VERSION_PATCH 0 /**< Changes with a fix. */
 
-/** Input past a limit is refused at once. A tensor may also have at most 2^44 elements. */
+/** Input past a limit is refused at once. A tensor may also have at most 2^44 elements, and a mesh
+ *  1,024 threads. Later versions may raise a limit. */
 enum muon_limits {
   MUON_MAX_RANKS = 65536,      /**< Ranks in a mesh. */
   MUON_MAX_AXES = 16,          /**< Axes of a mesh. */
@@ -72,14 +75,14 @@ enum muon_status_values {
   MUON_ERROR_INVALID_ARGUMENT = 1, /**< Bad input, on this rank or another. Nothing changed. */
   MUON_ERROR_MISMATCH = 2,         /**< Ranks disagree about something that they must share. */
   MUON_ERROR_INVALID_STATE = 3,    /**< The call cannot be made now. Nothing changed. */
-  MUON_ERROR_UNAVAILABLE = 4,      /**< A plugin, driver or device is missing. */
+  MUON_ERROR_UNAVAILABLE = 4,      /**< It needs a plugin, driver, device or newer library. */
   MUON_ERROR_OUT_OF_MEMORY = 5,    /**< Memory or threads ran out. */
   MUON_ERROR_TIMEOUT = 6,          /**< A peer did not answer in time. */
   MUON_ERROR_TRANSPORT = 7,        /**< Communication failed, or a peer is gone. */
   MUON_ERROR_DEVICE = 8,           /**< The device reported an error. */
   MUON_ERROR_ABORTED = 9,          /**< The mesh was aborted, or a running step was destroyed. */
   MUON_ERROR_IO = 10,              /**< A file could not be read or written. */
-  MUON_ERROR_CORRUPT = 11,         /**< A checkpoint is damaged, or has a newer format. */
+  MUON_ERROR_CORRUPT = 11,         /**< A checkpoint is damaged. */
   MUON_ERROR_INTERNAL = 12         /**< A fault in the library. */
 };
 
@@ -209,7 +212,8 @@ typedef muon_status (*muon_exchange_fn)(void* user, const muon_exchange* exchang
 /** Tells the host something about its `user` pointer. */
 typedef void (*muon_notify_fn)(void* user);
 
-/** The communication that a host framework lends. */
+/** The communication that a host framework lends. Once muon_mesh_create() has read it, `release`
+ *  will be called, even if that call then fails. */
 typedef struct muon_callbacks {
   uint32_t struct_size;      /**< `sizeof(muon_callbacks)`. */
   int32_t reserved;          /**< Zero. */
@@ -229,7 +233,8 @@ enum muon_log_level_values {
   MUON_LOG_DEBUG = 3    /**< What each step ran, and how long it took. */
 };
 
-/** Receives one log line, from any thread. It must not call the library. */
+/** Receives one log line, from any thread, for as long as the mesh or anything made from it lives.
+ *  It must not call the library. */
 typedef void (*muon_log_fn)(void* user, int32_t level, const char* message);
 
 /** Describes a mesh. The defaults give one rank on the CPU. */
@@ -258,7 +263,10 @@ typedef struct muon_mesh_desc {
 /** Fills `size` bytes of `desc` with the defaults. */
 MUON_API muon_status muon_mesh_desc_init(muon_mesh_desc* desc, size_t size);
 
-/** Creates this rank's mesh, which the caller owns. NULL: the defaults. Collective and blocking. */
+/**
+ * Creates this rank's mesh, which the caller owns; a NULL `desc` gives the defaults. Collective and
+ * blocking. Input that keeps this rank from reaching the others shows there only as a timeout.
+ */
 MUON_API muon_status muon_mesh_create(const muon_mesh_desc* desc, muon_mesh** mesh);
 
 /**
@@ -449,7 +457,7 @@ enum muon_strategy_values {
 
 /** Bits of muon_param_desc::flags. */
 enum muon_param_flags {
-  MUON_PARAM_PADDED = 1,        /**< Local tensors may be larger than the shard at their start. */
+  MUON_PARAM_PADDED = 1,        /**< Local tensors may extend past the end of the shard. */
   MUON_PARAM_CALLER_STATE = 2,  /**< The caller passes the state tensors, zeroed at first. */
   MUON_PARAM_MASTER_WEIGHTS = 4 /**< Keep an fp32 copy of the weight as part of the state. */
 };
@@ -472,7 +480,7 @@ typedef struct muon_param_desc {
   const muon_attention* attention; /**< Optional: takes part in QK-clip. */
   int32_t group;                   /**< The index of its group. */
   muon_dtype state_dtype;          /**< The type of the moments that the library allocates. */
-  muon_strategy strategy;          /**< Overrides its bucket's. */
+  muon_strategy strategy;          /**< Unless automatic, it overrides its bucket's. */
   int32_t flags;                   /**< Any of ::muon_param_flags. */
 } muon_param_desc;
 
@@ -537,10 +545,10 @@ enum muon_table_values {
   MUON_TABLE_CUSTOM = 4         /**< The rows in muon_group_desc::coefficients, which cycle. */
 };
 
-/** Values of muon_group_desc::form: how Newton-Schulz is evaluated. They agree to rounding. */
-enum muon_form_values {
-  MUON_FORM_AUTO = 0,    /**< The Gram form, restarted as the table and the precision require. */
-  MUON_FORM_STANDARD = 1 /**< The standard iteration. */
+/** Values of muon_group_desc::ns_form: how Newton-Schulz is evaluated. They agree to rounding. */
+enum muon_ns_form_values {
+  MUON_NS_FORM_AUTO = 0,    /**< The Gram form, restarted as the table and the precision require. */
+  MUON_NS_FORM_STANDARD = 1 /**< The standard iteration. */
 };
 
 /** Arguments of muon_group_desc_init_preset(). */
@@ -552,7 +560,8 @@ enum muon_preset_values {
   MUON_PRESET_ADAMW = 4     /**< torch.optim.AdamW. */
 };
 
-/** The hyperparameters of some parameters. Every rank gives the same values. */
+/** The hyperparameters of some parameters. Every rank gives the same values. Zero is not their
+ *  default: start from muon_group_desc_init(), or for AdamW from ::MUON_PRESET_ADAMW. */
 typedef struct muon_group_desc {
   uint32_t struct_size;         /**< `sizeof(muon_group_desc)`. */
   int32_t algorithm;            /**< One of ::muon_algorithm_values. It cannot change later. */
@@ -575,21 +584,21 @@ typedef struct muon_group_desc {
   int32_t decay;                /**< One of ::muon_decay_values. */
   int32_t preconditioning;      /**< One of ::muon_preconditioning_values. */
   int32_t adaptive;             /**< Non-zero: multiply the result by its inner product with U. */
-  int32_t form;                 /**< One of ::muon_form_values. */
+  int32_t ns_form;              /**< One of ::muon_ns_form_values. */
   int32_t reserved;             /**< Zero. */
 } muon_group_desc;
 
 /**
  * Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at
- * 0.95, eps 0, five Jordan steps and ::MUON_SCALE_SHAPE.
+ * 0.95, eps 0, five Jordan steps, and ::MUON_SCALE_SHAPE times 1. `beta2` is 0.999.
  */
 MUON_API muon_status muon_group_desc_init(muon_group_desc* desc, size_t size);
 
-/** Like muon_group_desc_init(), with the options of one of ::muon_preset_values. */
+/** Like muon_group_desc_init(), with lr 0.001 and the options of a ::muon_preset_values. */
 MUON_API muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t size,
                                                  int32_t preset);
 
-/** Describes a call of muon_orthogonalize(). */
+/** Describes a call of muon_orthogonalize(). The tensors' `param` and `role` are not used. */
 typedef struct muon_orthogonalize_desc {
   uint32_t struct_size;         /**< `sizeof(muon_orthogonalize_desc)`. */
   muon_dtype precision;         /**< As in ::muon_optimizer_desc. */
@@ -694,7 +703,8 @@ MUON_API muon_status muon_optimizer_set_workspace(muon_optimizer* optimizer, voi
 
 /**
  * Points `tensor` at state that the library allocated, which is dense and lives as long as the
- * optimizer. The caller may read or write it between steps. Local.
+ * optimizer. The caller may read or write it between steps. An empty shard gives NULL, and a
+ * parameter with ::MUON_PARAM_CALLER_STATE is refused. Local.
  */
 MUON_API muon_status muon_optimizer_get_state(muon_optimizer* optimizer, int32_t param,
                                               muon_role role, muon_tensor* tensor);
@@ -903,8 +913,8 @@ enum muon_step_flags {
   /** Buckets are handed over one by one with muon_step_submit(), and guarded one by one. Clipping
    *  and ::MUON_NONFINITE_SKIP_STEP need every gradient first, and are refused. */
   MUON_STEP_EARLY = 1,
-  MUON_STEP_GRAPH = 2, /**< On CUDA: capture the step once, and replay it after that. */
-  MUON_STEP_TIMED = 4  /**< On CUDA: time the phases. The CPU always does. */
+  MUON_STEP_GRAPH = 2, /**< On CUDA, alone or with NCCL: capture the step once, then replay it. */
+  MUON_STEP_TIMED = 4  /**< On CUDA, outside a graph: time the phases. The CPU always does. */
 };
 
 /** Describes a step. All but the tensors and the stream are alike on every rank. */
@@ -936,7 +946,8 @@ enum muon_outcome_values {
   MUON_OUTCOME_SKIPPED = 4       /**< The step was skipped because of another parameter. */
 };
 
-/** What a step did. Times are this rank's; phases overlap, so they need not add up. */
+/** What a step did. Times are this rank's; phases overlap, so they need not add up. The name lives
+ *  until the optimizer is extended or destroyed. */
 typedef struct muon_step_stats {
   uint32_t struct_size; /**< `sizeof(muon_step_stats)`. */
   int32_t skipped;      /**< Non-zero if non-finite gradients left no parameter updated. */

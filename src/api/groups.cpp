@@ -56,15 +56,15 @@ Iteration read_iteration(const muon_group_desc& desc) {
   }
   const int32_t table = read_choice(desc.table, MUON_TABLE_CUSTOM, "table");
   const double safety = read_amount(desc.safety_factor, "safety_factor");
-  Iteration iteration{
-      .steps =
-          expand_table(table, read_custom_table(desc), desc.ns_steps, safety == 0 ? 1 : safety),
-      .eps = read_amount(desc.eps, "eps"),
-      .norm = read_choice(desc.norm, MUON_NORM_ADD, "norm"),
-      .preconditioning =
-          read_choice(desc.preconditioning, MUON_PRECONDITION_SCHATTEN, "preconditioning"),
-      .adaptive = desc.adaptive != 0,
-      .standard = read_choice(desc.form, MUON_FORM_STANDARD, "form") == MUON_FORM_STANDARD};
+  Iteration iteration{.steps = expand_table(table, read_custom_table(desc), desc.ns_steps,
+                                            safety == 0 ? 1 : safety),
+                      .eps = read_amount(desc.eps, "eps"),
+                      .norm = read_choice(desc.norm, MUON_NORM_ADD, "norm"),
+                      .preconditioning = read_choice(desc.preconditioning,
+                                                     MUON_PRECONDITION_SCHATTEN, "preconditioning"),
+                      .adaptive = desc.adaptive != 0,
+                      .standard = read_choice(desc.ns_form, MUON_NS_FORM_STANDARD, "ns_form") ==
+                                  MUON_NS_FORM_STANDARD};
   for (const auto& [a, b, c] : iteration.steps) {
     read_amount(std::abs(a) + std::abs(b) + std::abs(c), "the size of the coefficients");
   }

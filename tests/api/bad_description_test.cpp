@@ -164,7 +164,7 @@ TEST(BadDescription, OnOneRankIsReportedOnAll) {
                        {{"scale"}, [](Rank& r) { r.groups[0].scale = -1; }},
                        {{"decay"}, [](Rank& r) { r.groups[0].decay = 3; }},
                        {{"preconditioning"}, [](Rank& r) { r.groups[0].preconditioning = 4; }},
-                       {{"form"}, [](Rank& r) { r.groups[0].form = 2; }},
+                       {{"ns_form"}, [](Rank& r) { r.groups[0].ns_form = 2; }},
                        {{"coefficient"}, [](Rank& r) { r.groups[0].table = MUON_TABLE_CUSTOM; }},
                        {{"coefficient"}, [](Rank& r) {
                           r.groups[0].table = MUON_TABLE_CUSTOM;

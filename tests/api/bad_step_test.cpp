@@ -107,9 +107,9 @@ TEST(BadStep, RanksThatDisagreeAboutADistributedIterationAllFail) {
     check(rank.create());
     rank.prepare(0);
     pass_groups(rank);
-    if (rank.rank == 2) rank.groups[0].form = MUON_FORM_STANDARD;
+    if (rank.rank == 2) rank.groups[0].ns_form = MUON_NS_FORM_STANDARD;
     EXPECT_NE(rank.step(), MUON_OK);
-    rank.groups[0].form = MUON_FORM_AUTO;
+    rank.groups[0].ns_form = MUON_NS_FORM_AUTO;
     EXPECT_NE(rank.step(), MUON_OK);
     for (int i = 0; i < 3; ++i) EXPECT_TRUE(rank.local(i, MUON_ROLE_WEIGHT).is_unchanged());
   });

@@ -202,13 +202,13 @@ TEST(Strategies, AllSixAreReportedAndGiveTheirResult) {
 
 TEST(Strategies, DistributedGramWorksInBothFormsAndAtAnyScale) {
   REQUIRE_RANKS(3);
-  for (const int32_t form : {MUON_FORM_AUTO, MUON_FORM_STANDARD}) {
+  for (const int32_t form : {MUON_NS_FORM_AUTO, MUON_NS_FORM_STANDARD}) {
     for (const double size : {1e-30, 1.0, 1e30}) {
       Scenario scenario{
           .axes = {{"tp", 3}},
           .params = {{"tall", {50, 6}, {shard(0)}}, {"short", {2, 4}, {shard(1)}}},
           .buckets = {{.patterns = {"*"}, .strategy = MUON_STRATEGY_DISTRIBUTED_GRAM}}};
-      scenario.groups[0].form = form;
+      scenario.groups[0].ns_form = form;
       scenario.edit_grad = [size](int, int, Values& grad) {
         for (double& value : grad) value *= size;
       };

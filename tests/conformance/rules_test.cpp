@@ -119,7 +119,7 @@ TEST(Options, EachOfMuonsFollowsTheReference) {
        },
        [](auto& g) { g.safety_factor = 1.05; },
        [](auto& g) { g.ns_steps = 1; },
-       [](auto& g) { g.ns_steps = 3, g.form = MUON_FORM_STANDARD; }});
+       [](auto& g) { g.ns_steps = 3, g.ns_form = MUON_NS_FORM_STANDARD; }});
 }
 
 TEST(Options, EachOfAdamWsFollowsTheReference) {
@@ -147,7 +147,7 @@ TEST(Options, MayAllChangeAtEveryStep) {
     groups[0].scale = step / 2;
     groups[0].preconditioning = step / 2;
     groups[0].adaptive = step == 3 ? 1 : 0;
-    groups[0].form = step == 5 ? MUON_FORM_STANDARD : MUON_FORM_AUTO;
+    groups[0].ns_form = step == 5 ? MUON_NS_FORM_STANDARD : MUON_NS_FORM_AUTO;
   };
   EXPECT_TRUE(conforms(scenario));
 }

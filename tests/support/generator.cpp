@@ -118,7 +118,7 @@ class Generator {
     group.lr = 0.02;
     group.scale = random_.between(MUON_SCALE_SHAPE, MUON_SCALE_NONE);
     group.decay = random_.pick({MUON_DECAY_DECOUPLED, MUON_DECAY_DECOUPLED_SCALED});
-    if (random_.chance(0.2)) group.form = MUON_FORM_STANDARD;
+    if (random_.chance(0.2)) group.ns_form = MUON_NS_FORM_STANDARD;
     return group;
   }
 

@@ -173,7 +173,7 @@ muon_group_desc random_group(Input& input, bool adamw) {
     group.ns_steps = input.between(1, 7);
     group.preconditioning = input.below(4);
     group.adaptive = input.below(2);
-    group.form = input.below(2);
+    group.ns_form = input.below(2);
     group.decay = input.below(3);
     group.qk_threshold = input.below(2);
   }
@@ -187,7 +187,7 @@ muon_group_desc random_group(Input& input, bool adamw) {
   }
   for (int32_t* value :
        {&group.algorithm, &group.table, &group.ns_steps, &group.momentum_form, &group.norm,
-        &group.scale, &group.decay, &group.preconditioning, &group.form, &group.reserved}) {
+        &group.scale, &group.decay, &group.preconditioning, &group.ns_form, &group.reserved}) {
     *value = input.field(*value);
   }
   return group;
