@@ -50,7 +50,9 @@ class Ours:
             meshmuon.Param(f"matrix.{index}", weight.shape, placements)
             for index, weight in enumerate(model.weights)
         ]
-        group = meshmuon.Group(lr=LR, weight_decay=DECAY, momentum=MOMENTUM, eps=EPS, steps=STEPS)
+        group = meshmuon.Group(
+            lr=LR, weight_decay=DECAY, momentum=MOMENTUM, eps=EPS, ns_steps=STEPS
+        )
         self.optimizer = meshmuon.Optimizer(params, group, mesh=mesh)
         self.stats: list[meshmuon.StepStats] = []
         shard = model.shard(mesh.rank, mesh.size)

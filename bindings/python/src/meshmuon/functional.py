@@ -21,7 +21,7 @@ _NEWTON_SCHULZ_OPTIONS = ("norm", "safety_factor", "preconditioning", "adaptive"
 def orthogonalize(
     x: Any,
     *,
-    steps: int = 5,
+    ns_steps: int = 5,
     coefficients: Coefficients = "jordan",
     eps: float = 0.0,
     precision: Any = None,
@@ -39,7 +39,7 @@ def orthogonalize(
     for name in options:
         if name not in _NEWTON_SCHULZ_OPTIONS:
             raise TypeError(f"orthogonalize() got an unexpected keyword argument {name!r}")
-    group = Group(steps=steps, coefficients=coefficients, eps=eps, **options)
+    group = Group(ns_steps=ns_steps, coefficients=coefficients, eps=eps, **options)
     index = _arrays.cuda_index(x)
     mesh = mesh or _default_mesh("cpu" if index is None else f"cuda:{index}", os.getpid())
     torch = sys.modules.get("torch")

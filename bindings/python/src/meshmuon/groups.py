@@ -33,7 +33,7 @@ _NUMBERS = (
     "scale_factor",
     "qk_threshold",
     "safety_factor",
-    "steps",
+    "ns_steps",
 )
 
 
@@ -55,7 +55,7 @@ class Group:
     eps: float = 0.0
     norm: Literal["max", "add"] = "max"
     coefficients: Coefficients = "jordan"
-    steps: int = 5
+    ns_steps: int = 5
     safety_factor: float = 0.0
     scale: Literal["shape", "long_side", "ratio", "none"] = "shape"
     scale_factor: float = 1.0

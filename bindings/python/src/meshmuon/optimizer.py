@@ -172,7 +172,7 @@ class Optimizer(Handle):
             desc, _table = self._describe_step(weights, grads, **options)
         capi.muon_optimizer_step(self._handle, desc, None)
 
-    def stage(
+    def prepare_graph(
         self, weights: Arrays | None = None, grads: Arrays | None = None, **options: Any
     ) -> None:
         """Prepares a step for the caller's CUDA graph, or gives its next replay new values."""

@@ -23,7 +23,7 @@ from .mesh import Mesh
 Strategy = Literal["auto", "owner", "duplicated", "distributed_gram", "blockwise"]
 OwnerPolicy = Literal["balanced", "round_robin"]
 
-_ATTENTION_ROWS = Choices.with_prefix("rows", "MUON_ATTENTION_")
+_ATTENTION_KINDS = Choices.with_prefix("kind", "MUON_ATTENTION_")
 
 
 def _freeze(instance: object, *names: str) -> None:
@@ -128,7 +128,7 @@ class MatrixView:
     Each index along the `batch` axes is a separate matrix, whose rows are the `outputs` axes and
     whose columns are the `inputs` axes. Axes left unnamed are batch axes if both of those are
     given, and otherwise whichever is not. The rows can be cut into `heads` equal matrices, or into
-    `sections` of given heights, which may be interleaved in `groups` query groups.
+    `sections` of given heights, which may be interleaved in `query_groups`.
     """
 
     batch: Sequence[int] = ()
@@ -136,7 +136,7 @@ class MatrixView:
     inputs: Sequence[int] = ()
     heads: int = 0
     sections: Sequence[int] = ()
-    groups: int = 0
+    query_groups: int = 0
 
     def __post_init__(self) -> None:
         _freeze(self, "batch", "outputs", "inputs", "sections")
@@ -157,7 +157,7 @@ class MatrixView:
             num_input_axes=len(self.inputs),
             sections=arena.numbers("q", self.sections),
             num_sections=len(self.sections),
-            groups=self.groups,
+            query_groups=self.query_groups,
             heads=self.heads,
         )
 
@@ -166,7 +166,7 @@ class MatrixView:
 class Attention:
     """Which attention heads a weight's or a bias's output rows belong to, for QK-clip."""
 
-    rows: Literal["q", "k", "qkv", "qkv_interleaved"]
+    kind: Literal["q", "k", "qkv", "qkv_interleaved"]
     query_heads: int
     head_size: int
     key_heads: int = 0
@@ -174,7 +174,7 @@ class Attention:
     def _encode(self, struct: Any, arena: Arena) -> None:
         assign(
             struct,
-            rows=_ATTENTION_ROWS(self.rows),
+            kind=_ATTENTION_KINDS(self.kind),
             query_heads=self.query_heads,
             key_heads=self.key_heads,
             head_size=self.head_size,

@@ -35,6 +35,7 @@ class StepStats:
     num_no_grad: int
     num_partial_grad: int
     num_nonfinite: int
+    first_partial_grad: str | None
     grad_norm: float
     num_exchanges: int
     bytes_sent: int

@@ -152,7 +152,7 @@ def test_replicas_repeat_the_work_only_across_a_slow_link(tensors, plan, command
 
 def test_the_precision_and_the_steps_change_the_traffic_and_the_load(tensors, plan):
     words = [tensors({"layers.0.up.weight": (64, 64)}), "--mesh", "shard=2"]
-    report = plan(*words, "--precision", "fp32", "--steps", "3")
+    report = plan(*words, "--precision", "fp32", "--ns-steps", "3")
     assert report["ranks"][0]["bytes_sent"] == 32 * 64 * 4
     assert report["matrix_flops"] == 3 * 4 * 64**3
 

@@ -42,7 +42,7 @@ def test_the_version_and_the_statuses_are_the_librarys():
 def test_the_default_group_is_the_librarys():
     desc = _capi.muon_group_desc()
     _capi.muon_group_desc_init(desc, desc.byte_size())
-    for field in ("lr", "weight_decay", "momentum", "beta2", "eps", "scale_factor", "steps"):
+    for field in ("lr", "weight_decay", "momentum", "beta2", "eps", "scale_factor", "ns_steps"):
         assert getattr(Group(), field) == getattr(desc, field), field
     megatron = Group.preset("megatron", lr=0.5)
     assert (megatron.lr, megatron.nesterov, megatron.coefficients) == (0.5, False, "quintic")
@@ -80,7 +80,7 @@ def test_hyperparameters_of_a_step_last_only_for_it():
         ((3, 8, 20), MatrixView(batch=0, outputs=2), lambda x: [part.T for part in x]),
         ((32, 6), MatrixView(heads=4), lambda x: np.split(x, 4)),
         ((48, 16), MatrixView(sections=(32, 8, 8)), lambda x: np.split(x, [32, 40])),
-        ((8, 6), MatrixView(sections=(4, 4), groups=4), lambda x: [x[0::2], x[1::2]]),
+        ((8, 6), MatrixView(sections=(4, 4), query_groups=4), lambda x: [x[0::2], x[1::2]]),
         ((40, 2, 3, 3), None, lambda x: [x.reshape(40, 18)]),
     ],
 )

@@ -44,9 +44,9 @@ def test_the_default_eps_makes_the_scale_irrelevant(scale):
 def test_options_reach_the_iteration():
     x = random(8, 20)
     rows = [JORDAN, (2.0, -1.5, 0.5)]
-    result = meshmuon.orthogonalize(x, steps=3, coefficients=rows, eps=100.0)
+    result = meshmuon.orthogonalize(x, ns_steps=3, coefficients=rows, eps=100.0)
     assert error(result, newton_schulz(x, [*rows, rows[0]], eps=100.0)) < 1e-4
-    converged = meshmuon.orthogonalize(x, steps=8, coefficients="polar_express")
+    converged = meshmuon.orthogonalize(x, ns_steps=8, coefficients="polar_express")
     assert error(converged @ converged.T, np.eye(8)) < 1e-3
 
 
@@ -88,8 +88,8 @@ def test_nested_lists_are_taken():
         (random(4, 4), {"out": np.broadcast_to(np.float32(0), (4, 4))}, ValueError, "read-only"),
         (random(4, 4), {"coefficients": "cubic"}, ValueError, "polar_express"),
         (random(4, 4), {"coefficients": (1, 2)}, ValueError, "three numbers"),
-        (random(4, 4), {"steps": 1000}, ValueError, "steps"),
-        (random(4, 4), {"steps": 2.5}, TypeError, "steps"),
+        (random(4, 4), {"ns_steps": 1000}, ValueError, "ns_steps"),
+        (random(4, 4), {"ns_steps": 2.5}, TypeError, "ns_steps"),
         (random(4, 4), {"lr": 1}, TypeError, "lr"),
     ],
 )

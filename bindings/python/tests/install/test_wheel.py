@@ -14,7 +14,7 @@ assert meshmuon.__file__.startswith(sys.prefix)
 assert importlib.metadata.version("meshmuon") == meshmuon.__version__
 assert [r for r in importlib.metadata.requires("meshmuon") if "extra" not in r] == ["numpy>=1.23"]
 x = np.random.default_rng(0).normal(size=(8, 24))
-x = meshmuon.orthogonalize(x, steps=8, coefficients="polar_express")
+x = meshmuon.orthogonalize(x, ns_steps=8, coefficients="polar_express")
 assert np.allclose(x @ x.T, np.eye(8), atol=1e-3)
 libraries = {line.split()[-1] for line in open("/proc/self/maps") if "libmuon" in line}
 assert libraries and all(path.startswith(sys.prefix) for path in libraries), libraries

@@ -48,11 +48,11 @@ def test_a_step_is_captured_in_the_callers_graph():
     weight = torch.nn.Parameter(on_gpu())
     weight.grad = on_gpu(1)
     optimizer, graph = Muon([weight], lr=0.5), torch.cuda.CUDAGraph()
-    optimizer.stage()
+    optimizer.prepare_graph()
     with torch.cuda.graph(graph):
         optimizer.step()
     optimizer.param_groups[0]["lr"] = 0.02
-    optimizer.stage()
+    optimizer.prepare_graph()
     for seed in (1, 2):
         weight.grad.copy_(on_gpu(seed))
         graph.replay()

@@ -117,7 +117,7 @@ def _add_plan_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the optimizer").add_argument
     add("--precision", choices=PRECISIONS, help="of Newton-Schulz")
-    add("--steps", type=_count, default=5, help="Newton-Schulz steps (default: 5)")
+    add("--ns-steps", type=_count, default=5, help="Newton-Schulz steps (default: 5)")
     add("--adamw", action="append", default=[], metavar="GLOB", help="also send these to AdamW")
     add(
         "--bucket-bytes", type=quantity, default=0, metavar="SIZE", help="a rank's part of a bucket"

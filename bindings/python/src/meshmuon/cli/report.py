@@ -59,7 +59,7 @@ def _plan(params: Sequence[Param], options: Namespace, **choices: Any) -> Json:
     mesh = Mesh.plan_only(
         options.mesh, device=options.device, bandwidths=options.bandwidth, flops=options.flops
     )
-    groups = [Group(steps=options.steps), Group.preset("adamw")]
+    groups = [Group(ns_steps=options.ns_steps), Group.preset("adamw")]
     choices |= {
         "precision": PRECISIONS.get(options.precision),
         "bucket_bytes": int(options.bucket_bytes),

@@ -104,7 +104,8 @@ class MegatronSharding(Sharding):
         view = None
         if weight.qkv_rows:
             groups = shape[0] // sum(weight.qkv_rows)
-            view = MatrixView(sections=[rows * groups for rows in weight.qkv_rows], groups=groups)
+            sections = [rows * groups for rows in weight.qkv_rows]
+            view = MatrixView(sections=sections, query_groups=groups)
         return dataclasses.replace(
             param,
             name=weight.name,

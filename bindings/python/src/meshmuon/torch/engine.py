@@ -92,8 +92,8 @@ class Engine:
         self._counts.refresh()
         return stats
 
-    def stage(self, batch: Batch, rules: Sequence[Group], rates: Sequence[float]) -> None:
-        self.optimizer.stage(**{**self._options(batch, rules, rates), "graph": False})
+    def prepare_graph(self, batch: Batch, rules: Sequence[Group], rates: Sequence[float]) -> None:
+        self.optimizer.prepare_graph(**{**self._options(batch, rules, rates), "graph": False})
 
     def refresh_counts(self, states: States) -> None:
         """Brings each state's "step" up to date. On CUDA it waits for the device."""

@@ -185,12 +185,13 @@ class Muon(torch.optim.Optimizer):
         self._step(logits or {})
         return loss
 
-    def stage(self, *, logits: Mapping[torch.Tensor, torch.Tensor] | None = None) -> None:
+    def prepare_graph(self, *, logits: Mapping[torch.Tensor, torch.Tensor] | None = None) -> None:
         """Call it before capturing `step()` in a CUDA graph, and to give a replay new rates."""
         with torch.no_grad():
             self._bind()
             for engine in self._engines:
-                engine.stage(engine.gather(self.state, logits or {}), *self._hyperparameters())
+                batch = engine.gather(self.state, logits or {})
+                engine.prepare_graph(batch, *self._hyperparameters())
 
     def routing(self) -> str:
         """A table of each parameter's global shape, algorithm and view."""
@@ -455,13 +456,11 @@ def _named(index: int, group: ParamGroup) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _warn_of_skips(stats: StepStats) -> None:
-    def first(outcome: str) -> str:
-        return next(name for name, value in stats.outcomes.items() if value == outcome)
-
     if stats.num_nonfinite:
+        first = next(name for name, outcome in stats.outcomes.items() if outcome == "nonfinite")
         what = "the step" if stats.skipped else f"{stats.num_nonfinite} parameters"
-        message = f"Muon skipped {what}: the gradient of {first('nonfinite')} is not finite"
+        message = f"Muon skipped {what}: the gradient of {first} is not finite"
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     if stats.num_partial_grad:
-        message = f"Muon skipped {first('partial_grad')}: only some ranks have its gradient"
+        message = f"Muon skipped {stats.first_partial_grad}: only some ranks have its gradient"
         warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -81,7 +81,7 @@ def _muon_rule(
         nesterov=nesterov,
         momentum=momentum,
         coefficients=table,
-        steps=steps,
+        ns_steps=steps,
     ).replace(**{**_SCALES[adjust_lr_fn], **dict(options)})
 
 
