@@ -54,7 +54,7 @@ def measure_torch(label: str, place: Callable[[Any], Any], count: int, rounds: i
     cut = count // 3
     optimizer = Muon([{"params": params[cut:]}, {"params": params[:cut], "algorithm": "adamw"}])
     optimizer.step()
-    [engine] = optimizer._engines
+    [engine] = optimizer._planner.engines
     compare(
         label, optimizer.step, engine.optimizer, engine.gather(optimizer.state, {}).arrays, rounds
     )

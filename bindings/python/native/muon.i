@@ -1,6 +1,6 @@
 // The raw layer: muon.h under its C names, with these conventions.
 //
-// - A failed call raises one of meshmuon.errors, and an output argument is the call's result.
+// - A failed call raises a meshmuon.MuonError, and an output argument is the call's result.
 // - The GIL is released in every call of the library.
 // - A pointer to numbers, text or bytes is an integer address, which the caller keeps valid.
 %module _capi
@@ -16,7 +16,7 @@ static void raise_status(muon_status status) {
   const std::string text = muon_last_error();
   using meshmuon::Object;
   const Object message(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
-  const Object errors(message ? PyImport_ImportModule("meshmuon.errors") : nullptr);
+  const Object errors(message ? PyImport_ImportModule("meshmuon._errors") : nullptr);
   const Object type(errors ? PyObject_CallMethod(errors.get(), "error_type", "i", status) : nullptr);
   if (type) PyErr_SetObject(type.get(), message.get());
 }

@@ -1,9 +1,12 @@
-"""The Muon optimizer for sharded models. `meshmuon.torch.Muon` is its PyTorch optimizer."""
+"""The Muon optimizer for sharded models. `meshmuon.torch.Muon` is its PyTorch optimizer.
 
+What is public is in `__all__`, here and in `meshmuon.torch`, `.optax` and `.megatron`.
+"""
+
+from ._bucket import Bucket
+from ._bucket_config import BucketConfig
 from ._callbacks import Transport
-from ._marshal import capi as _c
-from .bucket import Bucket
-from .errors import (
+from ._errors import (
     AbortedError,
     CorruptError,
     DeviceError,
@@ -17,25 +20,20 @@ from .errors import (
     TransportError,
     UnavailableError,
 )
-from .functional import library_info, orthogonalize
-from .groups import Group
-from .mesh import Mesh, nccl_unique_id
-from .optimizer import Optimizer
-from .params import (
+from ._functional import library_info, orthogonalize
+from ._groups import Group
+from ._marshal import capi as _c
+from ._mesh import Mesh, nccl_unique_id
+from ._optimizer import Optimizer
+from ._params import (
     Attention,
-    Box,
-    BucketConfig,
-    Flat,
     MatrixView,
-    Owned,
     Param,
-    Placement,
-    Replicate,
-    Shard,
-    StridedShard,
 )
-from .plan import MatrixInfo, OptimizerInfo, ParamInfo, RankInfo
-from .step import Request, Step, StepStats
+from ._placements import Box, Flat, Owned, Placement, Replicate, Shard, StridedShard
+from ._plan import MatrixInfo, OptimizerInfo, ParamInfo, RankInfo
+from ._public import publish as _publish
+from ._step import Request, Step, StepStats
 
 __version__: str = f"{_c.MUON_VERSION_MAJOR}.{_c.MUON_VERSION_MINOR}.{_c.MUON_VERSION_PATCH}"
 
@@ -79,3 +77,5 @@ __all__ = [
     "nccl_unique_id",
     "orthogonalize",
 ]
+
+_publish(__name__)

@@ -61,6 +61,24 @@ def new_table(device: str, names: Sequence[str], stream: int) -> Any:
     )
 
 
+def workspace_address(workspace: Any, device: str) -> int:
+    """Where a dense, writable array of any element type starts."""
+    if hasattr(workspace, "data_ptr"):
+        place, address = str(workspace.device), workspace.data_ptr()
+        usable = workspace.is_contiguous()
+    elif hasattr(workspace, "__cuda_array_interface__"):
+        interface = workspace.__cuda_array_interface__
+        place, address = f"cuda:{cuda_index(workspace)}", interface["data"][0]
+        usable = interface.get("strides") is None
+    else:
+        workspace = np.asarray(memoryview(workspace))
+        place, address = "cpu", workspace.ctypes.data
+        usable = workspace.flags.c_contiguous and workspace.flags.writeable
+    if place != device or not usable:
+        raise ValueError(f"the workspace must be dense, writable and on {device}")
+    return int(address)
+
+
 class _Lent:
     """The library's memory, which stays alive as long as this object does."""
 

@@ -25,7 +25,7 @@ class Transport(Protocol):
     """
 
     def exchange(
-        self, tag: int, sends: Sequence[Message], receives: Sequence[Message], timeout: float
+        self, tag: int, sends: Sequence[Message], receives: Sequence[Message], timeout: float, /
     ) -> None:
         """Starts every transfer, each a (peer, bytes) pair, and then waits for them all.
 
@@ -94,7 +94,7 @@ def lend(transport: Transport) -> Any:
 def _dispatch_log(token: int, level: int, message: str) -> None:
     sink = _sinks.get(token)
     if sink is not None:
-        sink.function(_LEVELS.names[level], message)
+        sink.function(_LEVELS.name(level), message)
 
 
 @atexit.register

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from .errors import InvalidStateError
+from ._errors import InvalidStateError
 
 T = TypeVar("T")
 H = TypeVar("H", bound="Handle")

@@ -23,7 +23,7 @@ class Choices:
     def __init__(self, what: str, values: Mapping[str, int]) -> None:
         self._what = what
         self._values = dict(values)
-        self.names = {value: name for name, value in values.items()}
+        self._names = {value: name for name, value in values.items()}
 
     @classmethod
     def with_prefix(cls, what: str, prefix: str) -> Choices:
@@ -38,6 +38,10 @@ class Choices:
         if not isinstance(name, str) or name not in self._values:
             raise ValueError(f"{self._what} is {name!r}; use one of: {', '.join(self._values)}")
         return self._values[name]
+
+    def name(self, value: int) -> str:
+        """The process may have loaded a newer libmuon first, which has more values."""
+        return self._names.get(value) or f"unknown_{value}"
 
 
 DTYPES = Choices(
@@ -168,3 +172,13 @@ def checked(values: Iterable[Any], kind: type, what: str) -> list[Any]:
         if not isinstance(item, kind):
             raise TypeError(f"{what} must hold meshmuon.{kind.__name__} objects, but has {item!r}")
     return items
+
+
+def freeze(instance: object, *names: str) -> None:
+    """Makes tuples of integers of these fields, so that equal descriptions compare equal."""
+    for name in names:
+        value = getattr(instance, name)
+        try:
+            object.__setattr__(instance, name, tuple(map(operator.index, as_tuple(value))))
+        except TypeError:
+            raise TypeError(f"{name} must hold integers, but is {value!r}") from None

@@ -10,6 +10,7 @@ from support.reference import error, muon, random
 
 import meshmuon
 from meshmuon import Attention, Group, MatrixView, Mesh, Optimizer, Param, _capi
+from meshmuon._errors import error_type
 
 SHAPE = (12, 20)
 
@@ -32,11 +33,10 @@ def test_the_typed_layer_reaches_every_function_of_the_header():
 def test_the_version_and_the_statuses_are_the_librarys():
     number = _capi.muon_version()
     assert meshmuon.__version__ == f"{number // 1_000_000}.{number // 1000 % 1000}.{number % 1000}"
-    errors = {name: value for name, value in vars(_capi).items() if name.startswith("MUON_ERROR_")}
-    assert [meshmuon.errors.error_type(value).status for value in errors.values()] == list(
-        errors.values()
-    )
-    assert meshmuon.errors.error_type(_capi.MUON_ERROR_TIMEOUT) is meshmuon.PeerTimeoutError
+    statuses = [value for name, value in vars(_capi).items() if name.startswith("MUON_ERROR_")]
+    assert len(set(map(error_type, statuses))) == len(statuses)
+    assert error_type(_capi.MUON_ERROR_TIMEOUT) is meshmuon.PeerTimeoutError
+    assert error_type(max(statuses) + 1) is meshmuon.MuonError
 
 
 def test_the_default_group_is_the_librarys():
@@ -202,6 +202,7 @@ def test_a_log_function_hears_of_a_skipped_step():
         ({"lr": [1, 2]}, ValueError, "2 entries for 1 group"),
         ({"nonfinite": "never"}, ValueError, "skip_step"),
         ({"gradients": []}, TypeError, "gradients"),
+        ({"full_grads": [None]}, TypeError, "full_grads"),
     ],
 )
 def test_a_bad_step_names_its_cause_and_changes_nothing(arguments, kind, message):
@@ -229,6 +230,8 @@ def test_a_bad_step_names_its_cause_and_changes_nothing(arguments, kind, message
         (lambda: Mesh(device="tpu"), ValueError, "cpu, cuda"),
         (lambda: Mesh(timeout=0), ValueError, "positive"),
         (lambda: Mesh.from_nccl({"a": 1}, unique_id=b"short"), ValueError, "128"),
+        (lambda: Mesh.from_nccl({"a": 2}, unique_id=bytes(128)), TypeError, "rank"),
+        (lambda: setattr(one_matrix(), "groups", [Group(lr=1)]), AttributeError, "groups|set"),
         (lambda: Mesh.from_mpi(0), TypeError, "mpi4py"),
         (lambda: Mesh(device="cuda:999"), meshmuon.MuonError, "(?i)cuda|gpu"),
         (lambda: copy.deepcopy(one_matrix()), TypeError, "cannot be copied"),

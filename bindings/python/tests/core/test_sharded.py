@@ -2,7 +2,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, on_threads, python, require, run
+from support import ROOT, manual, on_threads, python, require, run
 from support.reference import random
 
 import meshmuon
@@ -230,3 +230,9 @@ def test_mpi_is_started_and_ended_without_mpi4py():
 def test_the_numpy_example_converges():
     output = python(ROOT / "examples/python/numpy_sharded.py")
     assert float(output.removeprefix("relative error:")) < 0.02
+
+
+def test_the_manuals_code_runs():
+    require("mpi4py")
+    output = python("-c", manual.program("python.md") + "print(stats.num_updated)", timeout=120)
+    assert output.endswith("{'qkv': 'updated', 'bias': 'updated'}\n1\n")

@@ -45,7 +45,7 @@ def check_training(transform, shardings):
 @pytest.mark.parametrize("specs", [SPECS, PARTLY_REPLICATED], ids=["sharded", "replicated"])
 def test_ten_steps_on_a_mesh_equal_optax_and_keep_their_sharding(specs, all_to_all):
     mesh = mesh_of()
-    numbers = shard_dimension_numbers(NUMBERS, random_tree(0), mesh, specs)
+    numbers = shard_dimension_numbers(NUMBERS, random_tree(0), mesh, shardings=specs)
     transform = muon(0.02, muon_weight_dimension_numbers=numbers, use_all_to_all=all_to_all)
     check_training(transform, shardings_of(mesh, specs))
 

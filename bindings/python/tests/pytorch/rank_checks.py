@@ -171,7 +171,7 @@ def check_bucket_configs():
     ]
     optimizer = optimizer_of(model, buckets=buckets)
     train(model, optimizer)
-    [library] = (engine.optimizer for engine in optimizer._engines)
+    [library] = (engine.optimizer for engine in optimizer._planner.engines)
     matrix = library.matrix_info(library.param_info("blocks.0.up.weight").matrices[0])
     assert library.buckets()[matrix.bucket].name == "first"
     assert matrix.owner_rank == dist.get_rank() // 2 * 2 + 1

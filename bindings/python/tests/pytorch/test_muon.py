@@ -3,6 +3,7 @@ import inspect
 import io
 import os
 import pickle
+import re
 import weakref
 
 import pytest
@@ -151,7 +152,7 @@ def test_qk_clip_takes_logits_at_the_step():
     weight.grad = tensor(4, 6)
     group = {
         "params": [weight],
-        "attention": Attention("q", 2, 2),
+        "attention": Attention("q", query_heads=2, head_size=2),
         "options": {"qk_threshold": 100},
     }
     Muon([group], lr=0).step(logits={weight: torch.tensor([50, 400], dtype=torch.bfloat16)})
@@ -169,6 +170,7 @@ def test_qk_clip_takes_logits_at_the_step():
         ({"lr": torch.ones(2)}, ValueError, "1-element"),
         ({"adjust_lr_fn": "moonshot"}, ValueError, "match_rms_adamw"),
         ({"ns_coefficients": (1.0, 2.0)}, ValueError, "three numbers"),
+        ({"options": {"lr": 0.5}}, ValueError, "the group's 'lr'"),
         ({"algorithm": "adamw", "betas": (0.9, 1.0)}, ValueError, "betas"),
     ],
 )
@@ -179,6 +181,14 @@ def test_a_bad_group_is_refused_with_the_fix(group, kind, message):
     assert len(optimizer.param_groups) == 1
     with pytest.raises(kind, match=message):
         Muon([{"params": [param(4, 6)], **group}])
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("owner_policy", "first"), ("precision", "int8"), ("sharding", [0, 1])]
+)
+def test_a_bad_option_is_refused_before_the_first_step(option, value):
+    with pytest.raises((TypeError, ValueError), match=re.escape(repr(value))):
+        Muon([param(4, 6)], **{option: value})
 
 
 def test_a_bad_step_names_the_parameter_and_changes_nothing():
@@ -297,7 +307,7 @@ def test_it_follows_torchs_thread_count():
         for count in (1, 2):
             torch.set_num_threads(count)
             take_steps(optimizer, [1])
-            assert [ranks.mesh.num_threads for ranks in optimizer._connections.values()] == [count]
+            assert [engine._mesh.num_threads for engine in optimizer._planner.engines] == [count]
     finally:
         torch.set_num_threads(before)
 
@@ -352,6 +362,14 @@ def test_a_copy_goes_on_with_the_same_bits(clone):
     assert_same(take_steps(clone(optimizer), [3]), take_steps(mixed(), [1, 2, 3]))
 
 
+def test_a_copy_keeps_the_state_of_parameters_that_were_just_swapped():
+    optimizer = mixed()
+    take_steps(optimizer, [1, 2])
+    for group in optimizer.param_groups:
+        group["params"] = [nn.Parameter(p.detach().clone()) for p in group["params"]]
+    assert_same(take_steps(copy.deepcopy(optimizer), [3]), take_steps(mixed(), [1, 2, 3]))
+
+
 def test_state_that_is_loaded_in_place_is_used():
     source, target = mixed(), mixed()
     take_steps(source, [1, 2, 3])
@@ -368,7 +386,8 @@ def test_a_loaded_step_count_wins_over_one_that_the_library_ran_ahead_to():
     optimizer = Muon([{"params": [bias], "algorithm": "adamw"}])
     optimizer.step()
     saved = copy.deepcopy(optimizer.state_dict())
-    optimizer._engines[0].optimizer.step_counts = [2]  # As a step that failed half way leaves it.
+    # As a step that failed half way leaves it.
+    optimizer._planner.engines[0].optimizer.step_counts = [2]
     optimizer.load_state_dict(saved)
     optimizer.close()
     assert optimizer.state[bias]["step"] == 1
@@ -450,7 +469,7 @@ def test_an_unshared_optimizer_goes_on_in_a_forked_child():
 
 def test_capsules_serve_where_pytorch_has_no_exchange_api(monkeypatch):
     expected = take_steps(mixed(torch.bfloat16), [1, 2])
-    monkeypatch.setattr("meshmuon.torch.batch._HAS_EXCHANGE_API", False)
+    monkeypatch.setattr("meshmuon.torch._batch._HAS_EXCHANGE_API", False)
     assert_same(take_steps(mixed(torch.bfloat16), [1, 2]), expected)
 
 

@@ -1,4 +1,4 @@
-"""The `meshmuon` command."""
+"""The `meshmuon` command. Its flags and JSON keys are public, but no Python name in here is."""
 
 from __future__ import annotations
 

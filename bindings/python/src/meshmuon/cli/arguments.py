@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import re
 from argparse import ArgumentTypeError
@@ -67,11 +68,11 @@ def _by_axis(convert: Callable[[str], T], example: str) -> Callable[[str], dict[
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="meshmuon", description="The Muon optimizer for sharded models."
-    )
+    # A script that shortened a flag would break when a flag with the same start is added.
+    strict = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    parser = strict(prog="meshmuon", description="The Muon optimizer for sharded models.")
     parser.add_argument("--version", action="version", version=f"meshmuon {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, parser_class=strict)  # type: ignore[call-overload]
 
     about = "list the devices, transports and kernels found, and why any is missing"
     info = commands.add_parser("info", help=about, description=about)

@@ -94,7 +94,7 @@ def _routing(model: Model, placements: Sequence[Mapping[str, Placement]], plan: 
                 "num_matrices": len(matrices),
                 "matrix_shape": [matrices[0]["rows"], matrices[0]["columns"]] if matrices else None,
                 "strategies": dict(Counter(matrix["strategy"] for matrix in matrices)),
-                "owners": [matrix["owner_rank"] for matrix in matrices],
+                "owner_ranks": [matrix["owner_rank"] for matrix in matrices],
             }
         )
     return rows

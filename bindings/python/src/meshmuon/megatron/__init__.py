@@ -1,5 +1,5 @@
 """Muon for Megatron Core and Primus: call `install()`, then name a Muon optimizer in the config."""
 
-from .patch import install, uninstall
+from ._patch import install, uninstall
 
 __all__ = ["install", "uninstall"]

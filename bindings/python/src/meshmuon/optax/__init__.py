@@ -2,9 +2,10 @@
 
 from optax.contrib import MuonDimensionNumbers
 
-from .layout import ShardedDimensionNumbers, shard_dimension_numbers
-from .maxtext import from_config
-from .transform import muon
+from .._public import publish as _publish
+from ._layout import ShardedDimensionNumbers, shard_dimension_numbers
+from ._maxtext import from_config
+from ._transform import muon
 
 __all__ = [
     "MuonDimensionNumbers",
@@ -13,3 +14,5 @@ __all__ = [
     "muon",
     "shard_dimension_numbers",
 ]
+
+_publish(__name__)

@@ -1,18 +1,21 @@
 """Muon for PyTorch: plain tensors, DDP, FSDP2, HSDP and tensor parallelism."""
 
-from ..params import Attention, BucketConfig, MatrixView
-from .connection import connect
-from .optimizer import Muon
-from .routing import Route, route
-from .sharding import Sharding
+from .._bucket_config import BucketConfig
+from .._params import Attention, MatrixView
+from .._public import publish as _publish
+from ._optimizer import Muon
+from ._routing import Route, route
+from ._sharding import Connection, Sharding
 
 __all__ = [
     "Attention",
     "BucketConfig",
+    "Connection",
     "MatrixView",
     "Muon",
     "Route",
     "Sharding",
-    "connect",
     "route",
 ]
+
+_publish(__name__)

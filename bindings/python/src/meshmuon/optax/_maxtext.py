@@ -7,8 +7,8 @@ from typing import Any
 
 import optax
 
-from .layout import shard_dimension_numbers
-from .transform import muon
+from ._layout import shard_dimension_numbers
+from ._transform import muon
 
 # The config's keys, and the arguments that they become. One that is absent keeps optax's default.
 _ARGUMENTS = {
@@ -62,5 +62,5 @@ def from_config(
         raise ValueError(f"muon_type is {kind!r}; use 'maxtext_muon' or 'optax_muon'")
     if all_to_all is not None:
         arguments["use_all_to_all"] = bool(all_to_all)
-    sharded = shard_dimension_numbers(dimension_numbers, params, mesh, shardings)
+    sharded = shard_dimension_numbers(dimension_numbers, params, mesh, shardings=shardings)
     return muon(learning_rate, muon_weight_dimension_numbers=sharded, **arguments)

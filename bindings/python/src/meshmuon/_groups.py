@@ -7,10 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ._marshal import Arena, Choices, assign, capi, checked
+import numpy as np
+
+from ._marshal import Arena, Choices, as_tuple, assign, capi, checked
 
 Table = Literal["jordan", "quintic", "polar_express", "deepseek_v4"]
 Coefficients = Table | Sequence[float] | Sequence[Sequence[float]]
+Norm = Literal["max", "add"]
+Preconditioning = Literal["frobenius", "spectral", "aol", "schatten"]
+NsForm = Literal["auto", "standard"]
 
 _PRESETS = Choices.with_prefix("the preset", "MUON_PRESET_")
 _TABLES = Choices.with_prefix("coefficients", "MUON_TABLE_")
@@ -21,7 +26,7 @@ _ENUMS = {
     "scale": Choices.with_prefix("scale", "MUON_SCALE_"),
     "decay": Choices.with_prefix("decay", "MUON_DECAY_"),
     "preconditioning": Choices.with_prefix("preconditioning", "MUON_PRECONDITION_"),
-    "form": Choices.with_prefix("form", "MUON_FORM_"),
+    "ns_form": Choices.with_prefix("ns_form", "MUON_NS_FORM_"),
 }
 _FLAGS = ("nesterov", "adaptive")
 _NUMBERS = (
@@ -53,16 +58,16 @@ class Group:
     momentum_form: Literal["ema", "sum", "bias_corrected"] = "ema"
     beta2: float = 0.999
     eps: float = 0.0
-    norm: Literal["max", "add"] = "max"
+    norm: Norm = "max"
     coefficients: Coefficients = "jordan"
     ns_steps: int = 5
     safety_factor: float = 0.0
     scale: Literal["shape", "long_side", "ratio", "none"] = "shape"
     scale_factor: float = 1.0
     decay: Literal["decoupled", "decoupled_scaled", "l2"] = "decoupled"
-    preconditioning: Literal["frobenius", "spectral", "aol", "schatten"] = "frobenius"
+    preconditioning: Preconditioning = "frobenius"
     adaptive: bool = False
-    form: Literal["auto", "standard"] = "auto"
+    ns_form: NsForm = "auto"
     qk_threshold: float = 0.0
 
     def __post_init__(self) -> None:
@@ -73,13 +78,13 @@ class Group:
     def preset(
         cls, name: Literal["torch", "optax", "megatron", "motif", "adamw"], **changes: Any
     ) -> Group:
-        """The defaults of another implementation, with any fields changed."""
+        """The defaults of another implementation, with any fields changed. `lr` is 0.001."""
         desc = capi.muon_group_desc()
         capi.muon_group_desc_init_preset(desc, desc.byte_size(), _PRESETS(name))
         values: dict[str, Any] = {field: getattr(desc, field) for field in _NUMBERS}
         values |= {field: bool(getattr(desc, field)) for field in _FLAGS}
-        values |= {field: enum.names[getattr(desc, field)] for field, enum in _ENUMS.items()}
-        return cls(**{**values, "coefficients": _TABLES.names[desc.table], **changes})
+        values |= {field: enum.name(getattr(desc, field)) for field, enum in _ENUMS.items()}
+        return cls(**{**values, "coefficients": _TABLES.name(desc.table), **changes})
 
     def replace(self, **changes: Any) -> Group:
         """A copy with some fields changed."""
@@ -96,6 +101,9 @@ class Group:
             values = arena.numbers("d", [value for row in rows for value in row])
             table = capi.MUON_TABLE_CUSTOM
             assign(struct, table=table, coefficients=values, num_coefficient_rows=len(rows))
+
+
+Groups = Group | Sequence[Group]
 
 
 def coefficient_rows(coefficients: Any) -> tuple[tuple[float, ...], ...]:
@@ -115,15 +123,19 @@ class GroupTable:
     """A `muon_group_desc` array that lasts from step to step, so that only changes cost time."""
 
     def __init__(self, groups: Sequence[Group]) -> None:
+        self.groups = tuple(groups)
         self._memory = Arena()
         self._structs = self._memory.structs(capi.muon_group_desc, len(groups))
         self._encoded: list[tuple[Group, Arena] | None] = [None] * len(groups)
 
-    def __len__(self) -> int:
-        return len(self._structs)
-
-    def update(self, groups: Sequence[Group], rates: Sequence[float] | None = None) -> Any:
-        """Writes the groups, with any other learning rates, and returns the first struct."""
+    def update(self, groups: Groups | None, lr: float | Sequence[float] | None) -> Any:
+        """Writes one step's groups and learning rates, and returns the first struct."""
+        count = len(self.groups)
+        groups = self.groups if groups is None else as_tuple(groups)
+        rates: Any = lr if lr is None or np.ndim(lr) else [lr] * count
+        for what, given in (("groups", groups), ("lr", rates)):
+            if given is not None and len(given) != count:
+                raise ValueError(f"{what} has {len(given)} entries for {count} groups")
         for index, group in enumerate(checked(groups, Group, "groups")):
             struct, encoded = self._structs[index], self._encoded[index]
             if encoded is None or encoded[0] is not group:

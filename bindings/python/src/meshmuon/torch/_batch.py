@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from ..groups import Group
-from ..params import Param
-from . import tensors
+from .._groups import Group
+from .._params import Param
+from . import _tensors
 
 States = MutableMapping[torch.Tensor, dict[str, Any]]
 
@@ -59,7 +59,9 @@ class Gatherer:
         self._slots = slots
         self._state_dtype = state_dtype
         self._params: list[Any] = [slot.tensor for slot in slots]
-        self._grad_specs = {i: p._spec for i, p in enumerate(self._params) if tensors.is_dtensor(p)}
+        self._grad_specs = {
+            i: p._spec for i, p in enumerate(self._params) if _tensors.is_dtensor(p)
+        }
         roles = sorted({role for slot in slots for role in slot.keys})
         self._keys = {role: [slot.keys.get(role, "") for slot in slots] for role in roles}
 
@@ -77,7 +79,7 @@ class Gatherer:
             columns["logits"] = [None if x is None else x.float().contiguous() for x in given]
         dense = torch.strided
         try:
-            local = {role: tensors.all_local(column) for role, column in columns.items()}
+            local = {role: _tensors.all_local(column) for role, column in columns.items()}
             local["grads"] = [
                 grad
                 if grad is None or (grad.layout is dense and not grad.is_neg())
@@ -106,11 +108,11 @@ class Gatherer:
 
     def _zeros(self, index: int, key: str) -> torch.Tensor:
         param = self._params[index]
-        with tensors.naming(self._slots[index].param.name):
-            if param.dtype not in tensors.DTYPES:
+        with _tensors.naming(self._slots[index].param.name):
+            if param.dtype not in _tensors.DTYPES:
                 raise TypeError(f"it is {param.dtype}; use float32, bfloat16 or float16")
             dtype = torch.float32 if key == MASTER_KEY else self._state_dtype or param.dtype
-            return tensors.zeros_like(param, dtype)
+            return _tensors.zeros_like(param, dtype)
 
     def _conformed(self, grads: list[Any]) -> list[Any]:
         """Gives each DTensor's gradient its layout. Most have the spec that they had last time."""
@@ -121,17 +123,17 @@ class Gatherer:
             if spec and (spec.mesh, spec.placements) == (known.mesh, known.placements):
                 self._grad_specs[index] = spec
                 continue
-            with tensors.naming(self._slots[index].param.name):
-                grads[index] = tensors.grad_like(self._params[index], grad)
+            with _tensors.naming(self._slots[index].param.name):
+                grads[index] = _tensors.grad_like(self._params[index], grad)
         return grads
 
     def _blame(self, columns: Mapping[str, Sequence[Any]]) -> None:
         """Goes over the tensors one by one, to name the parameter that has a bad one."""
         for column in columns.values():
             for slot, tensor in zip(self._slots, column, strict=True):
-                with tensors.naming(slot.param.name):
+                with _tensors.naming(slot.param.name):
                     if tensor is not None:
-                        _readable([_plain(tensors.local(tensor))])
+                        _readable([_plain(_tensors.local(tensor))])
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Mesh(Handle):
     def threads(cls, axes: Axes, **options: Any) -> list[Mesh]:
         """Every rank of a mesh inside this process. Drive each from a thread of its own."""
         arena = Arena()
-        desc, sink = _describe(arena, axes, **options)
+        desc, sink = describe_mesh(arena, axes, **options)
         # The library names what is wrong with sizes that are not positive or are past its limit.
         count = min(max(math.prod(axes.values()), 1), capi.MUON_MAX_RANKS)
         pointers = arena.numbers("Q", [0] * count)
@@ -71,24 +71,30 @@ class Mesh(Handle):
         cls,
         axes: Axes,
         *,
-        rank: int = 0,
+        rank: int | None = None,
         unique_id: bytes | None = None,
         comm: int | None = None,
+        device: Any = "cuda",
         **options: Any,
     ) -> Mesh:
-        """GPUs joined by one rank's `nccl_unique_id()`, or by an `ncclComm_t`. Collective."""
+        """GPUs joined by one rank's `nccl_unique_id()`, or by an `ncclComm_t`. Collective.
+
+        `rank` goes with `unique_id`; a communicator knows it already.
+        """
         if unique_id is not None and len(unique_id) != capi.MUON_NCCL_ID_BYTES:
             raise ValueError(
                 f"unique_id has {len(unique_id)} bytes, but NCCL's has {capi.MUON_NCCL_ID_BYTES}"
             )
+        if unique_id is not None and rank is None:
+            raise TypeError("a mesh from a unique_id needs this process's rank")
         arena = Arena()
         fields = {
             "transport": capi.MUON_TRANSPORT_NCCL,
-            "rank": rank,
+            "rank": rank or 0,
             "nccl_id": arena.numbers("B", unique_id or b""),
             "nccl_comm": comm or 0,
         }
-        return cls.__new__(cls)._create(axes, fields, {"device": "cuda", **options})
+        return cls.__new__(cls)._create(axes, fields, {"device": device, **options})
 
     @classmethod
     def from_transport(cls, transport: Transport, axes: Axes, *, rank: int, **options: Any) -> Mesh:
@@ -172,7 +178,7 @@ class Mesh(Handle):
         transport: Transport | None = None,
     ) -> Mesh:
         arena = Arena()
-        desc, sink = _describe(arena, axes or {}, **options)
+        desc, sink = describe_mesh(arena, axes or {}, **options)
         assign(desc, **fields)
         if desc.transport == capi.MUON_TRANSPORT_CALLBACK:
             desc.callbacks = arena.keep(_callbacks.lend(transport))  # type: ignore[arg-type]
@@ -195,7 +201,7 @@ class Mesh(Handle):
         self.coordinates = dict(zip(names, places, strict=True))
         self.rank, self.size = info.rank, info.size
         self.device = "cpu" if info.device == capi.MUON_DEVICE_CPU else f"cuda:{info.device_index}"
-        self.transport = _TRANSPORTS.names[info.transport]
+        self.transport = _TRANSPORTS.name(info.transport)
         return self
 
     def _info(self) -> Any:
@@ -222,9 +228,10 @@ def _encode_axes(arena: Arena, axes: Axes, bandwidths: Bandwidths | None) -> tup
     return arena.texts(axes), arena.numbers("i", list(axes.values())), arena.numbers("d", speeds)
 
 
-def _describe(
+def describe_mesh(
     arena: Arena,
     axes: Axes,
+    /,
     *,
     device: Any = "cpu",
     num_threads: int = 0,
@@ -233,6 +240,7 @@ def _describe(
     flops: float = 0.0,
     log: LogFunction | None = None,
 ) -> tuple[Any, _callbacks.LogSink | None]:
+    """The keywords are public: every way of making a mesh takes them."""
     kind, _, index = str(device).partition(":")
     names, sizes, speeds = _encode_axes(arena, axes, bandwidths)
     desc = new(

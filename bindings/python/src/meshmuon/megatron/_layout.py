@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..params import MatrixView, Param, Replicate, Shard, Strategy
-from ..torch.sharding import Ranks, Sharding
-from ..torch.tensors import is_dtensor
+from .._params import MatrixView, Param, Strategy
+from .._placements import Replicate, Shard
+from ..torch._sharding import Connection, Sharding
+from ..torch._tensors import is_dtensor
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class MegatronSharding(Sharding):
         table = self._tables[self._weights[id(tensor)].expert]
         return tuple(sorted(rank for replica in table for rank in replica))
 
-    def place(self, tensor: torch.Tensor, param: Param, ranks: Ranks) -> Param:
+    def place(self, tensor: torch.Tensor, param: Param, connection: Connection) -> Param:
         weight = self._weights[id(tensor)]
         table = self._tables[weight.expert]
         axes = {"dp": len(table), "tp": len(table[0])}
@@ -110,7 +111,7 @@ class MegatronSharding(Sharding):
             param,
             name=weight.name,
             shape=shape,
-            mesh=ranks.arrange(axes, [[rank for replica in table for rank in replica]]),
+            mesh=connection.arrange(axes, [[rank for replica in table for rank in replica]]),
             placements=[Replicate(), Replicate() if dim is None else Shard(dim)],
             view=view,
             strategy=self._strategy,

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..params import Strategy
+from .._params import Strategy
 
 _TABLES: dict[str, Any] = {
     "simple": "jordan",

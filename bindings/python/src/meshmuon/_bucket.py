@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from ._arrays import Arrays, stream_address
+from ._errors import MuonError
 from ._handle import Handle, Owner
 from ._marshal import Choices, assign, capi, dtype_value, new, read_numbers
-from .errors import MuonError
-from .mesh import Mesh
-from .step import Request
+from ._mesh import Mesh
+from ._step import Request
 
 if TYPE_CHECKING:
-    from .optimizer import Optimizer
+    from ._optimizer import Optimizer
 
 _REDUCTIONS = Choices.with_prefix("reduction", "MUON_REDUCE_")
 
@@ -29,6 +29,11 @@ class Bucket(Handle):
     mesh) and `dtype` the type on the wire. Arrays of other buckets are passed over.
     """
 
+    index: int
+    name: str
+    params: tuple[str, ...]
+    ranks: tuple[int, ...]
+
     def __init__(self, optimizer: Optimizer, index: int) -> None:
         pointer = capi.muon_optimizer_get_bucket(optimizer._handle, index)
         self._owner = Owner(pointer, capi.muon_bucket_destroy)
@@ -36,11 +41,11 @@ class Bucket(Handle):
         self._started: set[object] = set()
         info = new(capi.muon_bucket_info)
         capi.muon_bucket_get_info(self._handle, info)
-        self.index: int = info.index
-        self.name: str = info.name
+        self.index = info.index
+        self.name = info.name
         params = read_numbers("i", info.params, info.num_params)
-        self.params: tuple[str, ...] = tuple(optimizer.names[param] for param in params)
-        self.ranks: tuple[int, ...] = read_numbers("i", info.ranks, info.num_ranks)
+        self.params = tuple(optimizer.param_names[param] for param in params)
+        self.ranks = read_numbers("i", info.ranks, info.num_ranks)
 
     def unshard(
         self,
@@ -91,7 +96,7 @@ class Bucket(Handle):
                 dtype=dtype_value(dtype),
                 reduction=_REDUCTIONS(reduction),
             )
-            table = self._optimizer._borrow(desc.stream, arrays, {written})
+            table = self._optimizer._borrower.borrow(desc.stream, arrays, {written})
         except Exception:
             # The library refuses this too, and tells the other ranks, who would otherwise wait.
             desc.num_tensors = -1

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..groups import Group, coefficient_rows
-from ..params import Attention, MatrixView
+from .._groups import Group, coefficient_rows
+from .._params import Attention, MatrixView
 
 ParamGroup = dict[str, Any]
 
@@ -23,11 +24,30 @@ _SCALES: dict[str | None, dict[str, Any]] = {
     "match_rms_adamw": {"scale": "long_side", "scale_factor": 0.2},
     "spectral_unclamped": {"scale": "ratio"},
 }
+# Fields of `Group` that have a key of their own, where schedulers write and `options` would win.
+_OWN_KEYS = {
+    **{key: key for key in ("algorithm", "lr", "weight_decay", "momentum", "nesterov", "eps")},
+    "ns_steps": "ns_steps",
+    "coefficients": "ns_coefficients",
+    "beta2": "betas",
+}
 _DESCRIPTIONS = {"view": MatrixView, "attention": Attention}
 
 
 def is_adamw(group: Mapping[str, Any]) -> bool:
     return bool(group.get("algorithm") == "adamw")
+
+
+def named(index: int, group: ParamGroup) -> Iterator[tuple[str, torch.Tensor]]:
+    params = group["params"]
+    names = group.get("param_names", ())
+    if len(names) != len(params):
+        names = [f"group{index}.param{position}" for position in range(len(params))]
+    return zip(names, params, strict=True)
+
+
+def all_params(groups: Sequence[ParamGroup]) -> list[torch.Tensor]:
+    return list(itertools.chain.from_iterable(group["params"] for group in groups))
 
 
 def structure(group: ParamGroup) -> tuple[Any, ...]:
@@ -49,6 +69,11 @@ def rule(group: ParamGroup) -> Group:
         table = coefficient_rows(table)
     momentum = float(group["momentum"])
     return _muon_rule(*common, momentum, table, group["ns_steps"], group["adjust_lr_fn"], options)
+
+
+def hyperparameters(groups: Sequence[ParamGroup]) -> tuple[list[Group], list[float]]:
+    """Each group's rule, and its learning rate."""
+    return list(map(rule, groups)), [float(group["lr"]) for group in groups]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -92,6 +117,9 @@ def check_hyperparameters(group: ParamGroup) -> None:
     for key, kind in _DESCRIPTIONS.items():
         if not isinstance(group.get(key), (kind, type(None))):
             raise TypeError(f"{key} must be a meshmuon.{kind.__name__}, not {group[key]!r}")
+    for name in group.get("options") or ():
+        if name in _OWN_KEYS:
+            raise ValueError(f"options has {name!r}; give it as the group's {_OWN_KEYS[name]!r}")
     if isinstance(group["lr"], torch.Tensor) and group["lr"].numel() != 1:
         raise ValueError("Tensor lr must be 1-element")
     names = {"lr": "Learning rate", "momentum": "momentum", "weight_decay": "weight decay"}
@@ -105,7 +133,14 @@ def check_hyperparameters(group: ParamGroup) -> None:
     rule(group)
 
 
-def check_matrix(name: str, shape: tuple[int, ...], view: MatrixView | None) -> None:
+def check_group(index: int, group: ParamGroup) -> None:
+    check_hyperparameters(group)
+    if not is_adamw(group):
+        for name, tensor in named(index, group):
+            _check_matrix(name, tuple(tensor.shape), group.get("view"))
+
+
+def _check_matrix(name: str, shape: tuple[int, ...], view: MatrixView | None) -> None:
     """Refuses a parameter of a Muon group that holds no evident matrix."""
     if len(shape) < 2:
         raise ValueError(
@@ -129,3 +164,14 @@ def to_saved(group: ParamGroup) -> ParamGroup:
 def from_saved(group: ParamGroup) -> ParamGroup:
     described = (key for key in _DESCRIPTIONS if isinstance(group.get(key), str))
     return {**group, **{key: _DESCRIPTIONS[key](**json.loads(group[key])) for key in described}}
+
+
+def merge_group(index: int, ours: ParamGroup, saved: ParamGroup) -> ParamGroup:
+    """A group with its saved values, which may be those of PyTorch's Muon or AdamW."""
+    saved_adamw = is_adamw(saved) or ("betas" in saved and "ns_steps" not in saved)
+    if saved_adamw != is_adamw(ours):
+        names = ("AdamW", "Muon") if saved_adamw else ("Muon", "AdamW")
+        raise ValueError(f"group {index} was saved under {names[0]}, but uses {names[1]} here")
+    merged = {**ours, **saved}
+    check_group(index, {**merged, "params": ours["params"]})
+    return merged

@@ -4,61 +4,56 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
 import numpy as np
 import torch
 
-from ..groups import Group
-from ..optimizer import Optimizer
-from ..params import BucketConfig, Param
-from ..step import StepStats
-from .batch import Batch, Gatherer, Slot, States
-from .sharding import Ranks, Sharding
-from .tensors import naming
+from .._bucket_config import BucketConfig
+from .._groups import Group
+from .._optimizer import Optimizer
+from .._params import Param
+from .._step import StepStats
+from ._batch import Batch, Gatherer, Slot, States
+from ._settings import Settings
+from ._sharding import Connection, Sharding
+from ._tensors import naming
 
 _WORKSPACE_ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
-class Settings:
-    """The options of `Muon` that are not hyperparameters."""
-
-    sharding: Sharding
-    buckets: tuple[BucketConfig, ...]
-    timeout: float | None
-    state_dtype: torch.dtype | None
-    master_weights: bool
-    nonfinite: str
-    cuda_graph: bool
-    synchronize: bool
-    plan: Mapping[str, Any]
-
-
 class Engine:
-    """Creating one is collective over `ranks`. It keeps no pointer from one step to the next."""
+    """Creating one is collective. It keeps no pointer from one step to the next."""
 
     def __init__(
         self,
         slots: Sequence[Slot],
         rules: Sequence[Group],
-        ranks: Ranks,
+        connection: Connection,
         device: torch.device,
         settings: Settings,
     ) -> None:
         self._gatherer = Gatherer(slots, settings.state_dtype)
-        self._mesh = ranks.mesh
+        self._mesh = connection.mesh
         self._device = device
         self._settings = settings
         # A generator, so that the other ranks hear of an error in it.
-        params = (_placed(slot, ranks, settings.sharding) for slot in slots)
+        params = (_placed(slot, connection, settings.sharding) for slot in slots)
         buckets = _buckets_among(settings.buckets, [slot.param.name for slot in slots])
-        if len(ranks.members) == 0:  # Tensors of this rank alone have no axes and no owners.
+        if not connection.ranks:  # Tensors of this rank alone have no axes and no owners.
             buckets = [dataclasses.replace(bucket, axes=(), owners=None) for bucket in buckets]
         self.optimizer = Optimizer(
-            params, rules, mesh=ranks.mesh, buckets=buckets, caller_workspace=True, **settings.plan
+            params,
+            rules,
+            mesh=connection.mesh,
+            buckets=buckets,
+            caller_workspace=True,
+            precision=settings.precision,
+            bucket_bytes=settings.bucket_bytes,
+            owner_policy=settings.owner_policy,
+            max_workspace_bytes=settings.max_workspace_bytes,
+            deterministic=settings.deterministic,
         )
         self._counts = StepCounts(self.optimizer, slots)
         self._has_workspace = False
@@ -162,9 +157,9 @@ class StepCounts:
         return np.array(self._optimizer.step_counts, np.int64)
 
 
-def _placed(slot: Slot, ranks: Ranks, sharding: Sharding) -> Param:
+def _placed(slot: Slot, connection: Connection, sharding: Sharding) -> Param:
     with naming(slot.param.name):
-        return sharding.place(slot.tensor, slot.param, ranks)
+        return sharding.place(slot.tensor, slot.param, connection)
 
 
 def matcher(names: Iterable[str]) -> Callable[[str], bool]:

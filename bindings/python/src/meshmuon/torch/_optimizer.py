@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
-import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from .._marshal import NONFINITE, as_tuple, checked, milliseconds
-from ..errors import InvalidStateError, MuonError
-from ..groups import Coefficients, Group
-from ..params import BucketConfig, MatrixView, OwnerPolicy, Param
-from ..step import StepStats
-from . import routing, rules, tensors
-from .batch import MASTER_KEY, STATE_KEYS, Batch, Slot
-from .connection import connect
-from .engine import Engine, Settings, matcher
-from .rules import ParamGroup
-from .sharding import Ranks, Sharding
-
-Scope = tuple[tuple[int, ...], torch.device]
+from .._bucket_config import BucketConfig, OwnerPolicy
+from .._errors import MuonError
+from .._groups import Coefficients
+from .._marshal import as_tuple
+from .._params import MatrixView
+from .._step import StepStats
+from . import _routing, _rules
+from ._batch import Batch
+from ._planner import Planner
+from ._rules import ParamGroup, all_params, named
+from ._settings import Settings
+from ._sharding import Sharding, sharding_over
+from ._state import follow_swapped_params, own_state
 
 
 class Muon(torch.optim.Optimizer):
@@ -52,10 +50,7 @@ class Muon(torch.optim.Optimizer):
     """
 
     last_stats: list[StepStats]
-    _engines: list[Engine]
-    _connections: dict[Scope, Ranks]
-    # What the engines were planned for, and the parameters that the state belongs to.
-    _signature: tuple[Any, ...] | None
+    # The parameters that the state belongs to.
     _params: list[torch.Tensor]
 
     def __init__(
@@ -87,30 +82,24 @@ class Muon(torch.optim.Optimizer):
     ) -> None:
         if sharding is not None and process_group is not None:
             raise ValueError("give either process_group or sharding, not both")
-        if state_dtype not in (None, *tensors.DTYPES):
-            raise ValueError(f"state_dtype is {state_dtype}; use one of {tensors.DTYPES}")
-        milliseconds(timeout)
-        NONFINITE(nonfinite)
         self._settings = Settings(
-            sharding=sharding or Sharding.over(process_group),
-            buckets=tuple(checked(as_tuple(buckets), BucketConfig, "buckets")),
+            sharding=sharding or sharding_over(process_group),
+            buckets=as_tuple(buckets),
             timeout=timeout,
             state_dtype=state_dtype,
             master_weights=master_weights,
             nonfinite=nonfinite,
             cuda_graph=cuda_graph,
             synchronize=synchronize,
-            plan={
-                "precision": precision,
-                "bucket_bytes": bucket_bytes,
-                "owner_policy": owner_policy,
-                "max_workspace_bytes": max_workspace_bytes,
-                "deterministic": deterministic,
-            },
+            precision=precision,
+            bucket_bytes=bucket_bytes,
+            owner_policy=owner_policy,
+            max_workspace_bytes=max_workspace_bytes,
+            deterministic=deterministic,
         )
         self._reasons: dict[str, str] = {}
         self.last_stats, self._params = [], []
-        self._disconnect()
+        self._planner = Planner(self._settings)
         defaults = {
             "lr": lr,
             "weight_decay": weight_decay,
@@ -121,7 +110,7 @@ class Muon(torch.optim.Optimizer):
             "ns_steps": ns_steps,
             "adjust_lr_fn": adjust_lr_fn,
         }
-        rules.check_hyperparameters(defaults)
+        _rules.check_hyperparameters(defaults)
         super().__init__(params, defaults)
 
     @classmethod
@@ -144,26 +133,26 @@ class Muon(torch.optim.Optimizer):
         decay. Globs of names in `adamw` and `views` override the routing, which `routing()` shows.
         A DDP model's ranks divide the work. Other options are the constructor's.
         """
-        routes = routing.route(model, adamw=adamw, views=views)
+        routes = _routing.route(model, adamw=adamw, views=views)
         adamw_group = {"algorithm": "adamw", "betas": betas, "eps": adamw_eps}
         if adamw_lr is not None:
             adamw_group["lr"] = adamw_lr
         if "sharding" not in options:
-            options.setdefault("process_group", routing.replica_group(model))
-        groups = routing.param_groups(routes, adamw_group)
+            options.setdefault("process_group", _routing.replica_group(model))
+        groups = _routing.param_groups(routes, adamw_group)
         optimizer = cls(groups, lr, adjust_lr_fn=adjust_lr_fn, **options)
         optimizer._reasons = {route.name: route.reason for route in routes}
         return optimizer
 
     def add_param_group(self, param_group: ParamGroup) -> None:
         if isinstance(param_group, dict):
-            if rules.is_adamw(param_group):
-                for key, value in rules.ADAMW_DEFAULTS.items():
+            if _rules.is_adamw(param_group):
+                for key, value in _rules.ADAMW_DEFAULTS.items():
                     param_group.setdefault(key, value)
             self._name_like_the_others(param_group)
         super().add_param_group(param_group)
         try:
-            self._check_group(len(self.param_groups) - 1, param_group)
+            _rules.check_group(len(self.param_groups) - 1, param_group)
         except Exception:
             self.param_groups.pop()
             raise
@@ -189,28 +178,28 @@ class Muon(torch.optim.Optimizer):
         """Call it before capturing `step()` in a CUDA graph, and to give a replay new rates."""
         with torch.no_grad():
             self._bind()
-            for engine in self._engines:
+            for engine in self._planner.engines:
                 batch = engine.gather(self.state, logits or {})
-                engine.prepare_graph(batch, *self._hyperparameters())
+                engine.prepare_graph(batch, *_rules.hyperparameters(self.param_groups))
 
     def routing(self) -> str:
         """A table of each parameter's global shape, algorithm and view."""
         rows = [
             (name, tuple(tensor.shape), group, self._reasons.get(name, ""))
             for index, group in enumerate(self.param_groups)
-            for name, tensor in _named(index, group)
+            for name, tensor in named(index, group)
         ]
-        return routing.table(rows)
+        return _routing.table(rows)
 
     def plans(self) -> list[dict[str, Any]]:
         """The plan of each set of ranks that shares parameters. Collective until a step."""
         self._bind()
-        return [engine.optimizer.plan() for engine in self._engines]
+        return [engine.optimizer.plan() for engine in self._planner.engines]
 
     def close(self) -> None:
         """Frees the workspace and the connections. The state stays, and a step makes them again."""
         self._refresh_counts()
-        self._disconnect()
+        self._planner = Planner(self._settings)
 
     # State
 
@@ -219,7 +208,7 @@ class Muon(torch.optim.Optimizer):
         self._follow_swapped_params()
 
         def encode(_: Any, saved: dict[str, Any]) -> None:
-            saved["param_groups"] = [rules.to_saved(group) for group in saved["param_groups"]]
+            saved["param_groups"] = [_rules.to_saved(group) for group in saved["param_groups"]]
 
         with self.register_state_dict_post_hook(encode, prepend=True):
             return super().state_dict()
@@ -227,6 +216,7 @@ class Muon(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads this class's state or `torch.optim.Muon`'s. Saved tensors keep their dtype."""
         states: dict[torch.Tensor, dict[str, Any]] = {}
+        dtype = self._settings.state_dtype
 
         # The base class would cast the state to each parameter's dtype, so it gets none.
         def convert(_: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
@@ -235,15 +225,16 @@ class Muon(torch.optim.Optimizer):
                 return None  # The base class says what differs.
             merged, others = [], dict(saved["state"])
             for index, (ours, theirs) in enumerate(zip(self.param_groups, groups, strict=True)):
-                merged.append(self._merge_group(index, ours, rules.from_saved(theirs)))
-                for (name, tensor), key in zip(_named(index, ours), theirs["params"], strict=True):
+                merged.append(_rules.merge_group(index, ours, _rules.from_saved(theirs)))
+                for (name, tensor), key in zip(named(index, ours), theirs["params"], strict=True):
                     if key in others:
-                        states[tensor] = self._state_for(name, tensor, others.pop(key))
+                        current = self.state.get(tensor, {})
+                        states[tensor] = own_state(name, tensor, others.pop(key), current, dtype)
             return {**saved, "state": others, "param_groups": merged}
 
         def install(_: Any) -> None:
             self.state.update(states)
-            self._params = self._all_params()
+            self._params = all_params(self.param_groups)
 
         with (
             self.register_load_state_dict_pre_hook(convert),
@@ -253,51 +244,30 @@ class Muon(torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._refresh_counts()
-        return {**super().__getstate__(), "_settings": self._settings, "_reasons": self._reasons}
+        self._follow_swapped_params()
+        # A pickle names no private class, so that later versions can load it.
+        ours = {"settings": dict(vars(self._settings)), "reasons": self._reasons}
+        return {**super().__getstate__(), "meshmuon": ours}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        ours = state.pop("meshmuon", None)  # `load_state_dict` comes here too, without it.
         super().__setstate__(state)
-        if "_settings" in state:
-            self.last_stats, self._params = [], self._all_params()
-            self._disconnect()
-
-    def _disconnect(self) -> None:
-        self._engines, self._signature, self._connections = [], None, {}
-        self._pid = os.getpid()
+        if ours is not None:
+            self._settings, self._reasons = Settings(**ours["settings"]), ours["reasons"]
+            self.last_stats, self._params = [], all_params(self.param_groups)
+            self._planner = Planner(self._settings)
 
     def _refresh_counts(self) -> None:
-        for engine in self._engines:
+        for engine in self._planner.engines:
             # An optimizer that has failed can still be saved, and closed.
             with contextlib.suppress(MuonError):
                 engine.refresh_counts(self.state)
 
-    def _merge_group(self, index: int, ours: ParamGroup, saved: ParamGroup) -> ParamGroup:
-        saved_adamw = rules.is_adamw(saved) or ("betas" in saved and "ns_steps" not in saved)
-        if saved_adamw != rules.is_adamw(ours):
-            names = ("AdamW", "Muon") if saved_adamw else ("Muon", "AdamW")
-            raise ValueError(f"group {index} was saved under {names[0]}, but uses {names[1]} here")
-        merged = {**ours, **saved}
-        self._check_group(index, {**merged, "params": ours["params"]})
-        return merged
-
-    def _state_for(
-        self, name: str, tensor: torch.Tensor, saved: Mapping[str, Any]
-    ) -> dict[str, Any]:
-        """A parameter's own copy of saved state, in its layout."""
-        state = dict(saved)
-        current = self.state.get(tensor, {})
-        for key in STATE_KEYS:
-            value = saved.get(key)
-            if value is None:
-                continue
-            dtype = value.dtype if value.dtype in tensors.DTYPES else torch.float32
-            dtype = torch.float32 if key == MASTER_KEY else self._settings.state_dtype or dtype
-            if value is not current.get(key) or value.dtype != dtype:
-                with tensors.naming(name), torch.no_grad():
-                    state[key] = tensors.copy_like(tensor, value, dtype)
-        if "step" in state:
-            state["step"] = torch.tensor(float(state["step"]), dtype=torch.float32, device="cpu")
-        return state
+    def _follow_swapped_params(self) -> None:
+        params = all_params(self.param_groups)
+        follow_swapped_params(self.state, self._params, params, self._settings.state_dtype)
+        self._params = params
 
     # Groups
 
@@ -310,19 +280,9 @@ class Muon(torch.optim.Optimizer):
             return
         params = [params] if isinstance(params, torch.Tensor) else list(params)
         if not any(isinstance(param, tuple) for param in params):
-            named = _named(len(self.param_groups), {"params": params})
-            group["param_names"] = [name for name, _ in named]
+            pairs = named(len(self.param_groups), {"params": params})
+            group["param_names"] = [name for name, _ in pairs]
         group["params"] = params
-
-    def _check_group(self, index: int, group: ParamGroup) -> None:
-        rules.check_hyperparameters(group)
-        if not rules.is_adamw(group):
-            for name, tensor in _named(index, group):
-                rules.check_matrix(name, tuple(tensor.shape), group.get("view"))
-
-    def _hyperparameters(self) -> tuple[list[Group], list[float]]:
-        groups = self.param_groups
-        return list(map(rules.rule, groups)), [float(group["lr"]) for group in groups]
 
     # Steps
 
@@ -332,9 +292,9 @@ class Muon(torch.optim.Optimizer):
         fresh = not self.state
         self._bind()
         self.last_stats = []
-        waiting = collections.deque(self._engines)
+        waiting = collections.deque(self._planner.engines)
         try:
-            groups, rates = self._hyperparameters()
+            groups, rates = _rules.hyperparameters(self.param_groups)
             batches: list[Batch] = [engine.gather(self.state, logits) for engine in waiting]
             # torch.distributed.checkpoint steps like this, with zero gradients, to get the state.
             probe = fresh and not any(rates)
@@ -344,7 +304,7 @@ class Muon(torch.optim.Optimizer):
                     self.last_stats.append(stats)
         except Exception:
             for engine in waiting:
-                engine.optimizer.refuse_step()
+                engine.optimizer._refuse_step()
             raise
         for stats in self.last_stats:
             _warn_of_skips(stats)
@@ -356,103 +316,12 @@ class Muon(torch.optim.Optimizer):
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
 
-    def _all_params(self) -> list[torch.Tensor]:
-        return list(itertools.chain.from_iterable(group["params"] for group in self.param_groups))
-
     def _bind(self) -> None:
         """Plans again if the parameters, their layouts or the groups are not the last step's."""
-        if self._pid != os.getpid():
-            if any(len(ranks) > 1 for ranks, _ in self._connections):
-                raise InvalidStateError(
-                    "this optimizer was connected to other ranks before a fork, and works only in "
-                    "the parent process"
-                )
-            self._disconnect()
-        params = self._all_params()
-        signature = (
-            list(map(id, params)),
-            [getattr(param, "_spec", None) or param.shape for param in params],
-            [param.device for param in params],
-            [(len(group["params"]), rules.structure(group)) for group in self.param_groups],
-        )
-        if signature == self._signature:
-            return
-        self._refresh_counts()
-        self._engines, self._signature = [], None
-        self._follow_swapped_params()
-        self._engines = self._plan()
-        self._signature = signature
-
-    def _follow_swapped_params(self) -> None:
-        """Moves state to the parameter that took its owner's place, or to a new device."""
-        params = self._all_params()
-        before, now = set(self._params), set(params)
-        for index, old in enumerate(self._params):
-            state = None if old in now else self.state.pop(old, None)
-            new = params[index] if len(params) >= len(self._params) else old
-            if state and new not in before and new not in self.state and new.shape == old.shape:
-                self.state[new] = self._state_for(f"parameter {index}", new, state)
-        for param in params:
-            state = self.state.get(param, {})
-            for key in STATE_KEYS:
-                if key in state and state[key].device != param.device:
-                    state[key] = tensors.copy_like(param, state[key], state[key].dtype)
-        self._params = params
-
-    def _plan(self) -> list[Engine]:
-        groups, _ = self._hyperparameters()
-        scopes: dict[Scope, list[Slot]] = collections.defaultdict(list)
-        seen: dict[int, str] = {}
-        for index, group in enumerate(self.param_groups):
-            for name, tensor in _named(index, group):
-                ranks = self._settings.sharding.ranks_of(tensor)
-                if id(tensor) not in seen and ranks is not None:
-                    param = self._describe(name, tensor, index, group)
-                    with tensors.naming(name):
-                        scope = (ranks, tensors.local(tensor).device)
-                    scopes[scope].append(Slot.make(tensor, param, groups[index]))
-                seen.setdefault(id(tensor), name)
-
-        # One bucket may match nothing here, being for another pipeline stage.
-        patterns = [pattern for bucket in self._settings.buckets for pattern in bucket.patterns]
-        if patterns and not any(map(matcher(seen.values()), patterns)):
-            raise ValueError(
-                f"the bucket patterns {patterns} match no parameter, such as "
-                f"{next(iter(seen.values()))!r}; names come from model.named_parameters()"
-            )
-        # The widest set of ranks goes first, so that one rank's bad input stops them all in time.
-        return [
-            Engine(scopes[scope], groups, self._connect(scope), scope[1], self._settings)
-            for scope in sorted(scopes, key=lambda scope: -len(scope[0]))
-        ]
-
-    def _describe(self, name: str, tensor: torch.Tensor, index: int, group: ParamGroup) -> Param:
-        return Param(
-            name,
-            tuple(tensor.shape),
-            group=index,
-            view=group.get("view"),
-            attention=group.get("attention"),
-            strategy=group.get("strategy", "auto"),
-            state_dtype=self._settings.state_dtype,
-            caller_state=True,
-            master_weights=self._settings.master_weights and tensor.dtype != torch.float32,
-        )
-
-    def _connect(self, scope: Scope) -> Ranks:
-        if scope not in self._connections:
-            ranks, device = scope
-            mesh = connect(ranks, device, timeout=self._settings.timeout)
-            self._connections[scope] = Ranks(mesh, ranks)
-        return self._connections[scope]
-
-
-def _named(index: int, group: ParamGroup) -> Iterator[tuple[str, torch.Tensor]]:
-    params = group["params"]
-    names = group.get("param_names", ())
-    if len(names) != len(params):
-        names = [f"group{index}.param{position}" for position in range(len(params))]
-    return zip(names, params, strict=True)
+        if not self._planner.is_current(self.param_groups):
+            self._refresh_counts()
+            self._follow_swapped_params()
+            self._planner.plan(self.param_groups)
 
 
 def _warn_of_skips(stats: StepStats) -> None:

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 
 from ..torch import Muon
-from . import settings
-from .layout import MegatronSharding, Weight, find_weights
+from . import _settings
+from ._layout import MegatronSharding, Weight, find_weights
 
 CallOriginal = Callable[[Any], Any]
 
@@ -26,12 +26,12 @@ _SCHEDULED = ("lr", "weight_decay")
 def build(config: Any, model_chunks: Sequence[Any], groups: Any, original: CallOriginal) -> Any:
     from megatron.core.process_groups_config import ProcessGroupCollection
 
-    settings.check_supported(config)
+    _settings.check_supported(config)
     weights = find_weights(model_chunks, getattr(config, "muon_split_qkv", True))
     layer_wise = _is_layer_wise(config, model_chunks)
     divides = "dist" in config.optimizer and not layer_wise
-    strategy = settings.strategy_of(config, divides)
-    arguments, options = settings.constructor_arguments(config), settings.group_options(config)
+    strategy = _settings.strategy_of(config, divides)
+    arguments, options = _settings.constructor_arguments(config), _settings.group_options(config)
 
     if layer_wise:
         optimizer = original(_renamed(config, "dist_muon"))

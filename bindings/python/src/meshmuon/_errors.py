@@ -2,82 +2,72 @@
 
 from __future__ import annotations
 
+from ._marshal import capi
+
 
 class MuonError(RuntimeError):
     """Any failure that the library reports."""
-
-    status = 12
 
 
 class InvalidArgumentError(MuonError, ValueError):
     """Bad input, on this rank or another. Nothing changed."""
 
-    status = 1
-
 
 class MismatchError(MuonError, ValueError):
     """Ranks disagree about something that they must share."""
-
-    status = 2
 
 
 class InvalidStateError(MuonError):
     """The call cannot be made now. Nothing changed."""
 
-    status = 3
-
 
 class UnavailableError(MuonError):
-    """A plugin, driver or device is missing."""
-
-    status = 4
+    """A plugin, driver or device is missing, or a checkpoint needs a newer library."""
 
 
 class OutOfMemoryError(MuonError, MemoryError):
     """Memory or threads ran out."""
 
-    status = 5
-
 
 class TransportError(MuonError):
     """Communication failed, or a peer is gone."""
-
-    status = 7
 
 
 class PeerTimeoutError(TransportError, TimeoutError):
     """A peer did not answer in time."""
 
-    status = 6
-
 
 class DeviceError(MuonError):
     """The device reported an error."""
-
-    status = 8
 
 
 class AbortedError(MuonError):
     """The mesh was aborted, or a running step was closed."""
 
-    status = 9
-
 
 class FileError(MuonError, OSError):
     """A file could not be read or written."""
 
-    status = 10
-
 
 class CorruptError(MuonError):
-    """A checkpoint is damaged, or has a newer format."""
-
-    status = 11
+    """A checkpoint is damaged."""
 
 
-_BY_STATUS = {error.status: error for error in (*MuonError.__subclasses__(), PeerTimeoutError)}
+_BY_STATUS = {
+    capi.MUON_ERROR_INVALID_ARGUMENT: InvalidArgumentError,
+    capi.MUON_ERROR_MISMATCH: MismatchError,
+    capi.MUON_ERROR_INVALID_STATE: InvalidStateError,
+    capi.MUON_ERROR_UNAVAILABLE: UnavailableError,
+    capi.MUON_ERROR_OUT_OF_MEMORY: OutOfMemoryError,
+    capi.MUON_ERROR_TIMEOUT: PeerTimeoutError,
+    capi.MUON_ERROR_TRANSPORT: TransportError,
+    capi.MUON_ERROR_DEVICE: DeviceError,
+    capi.MUON_ERROR_ABORTED: AbortedError,
+    capi.MUON_ERROR_IO: FileError,
+    capi.MUON_ERROR_CORRUPT: CorruptError,
+}
 
 
 def error_type(status: int) -> type[MuonError]:
-    """The exception that stands for a `muon_status`."""
+    """The exception that stands for a `muon_status`. The extension calls this."""
     return _BY_STATUS.get(status, MuonError)

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .build import build
+from ._build import build
 
 _NAME = "get_megatron_optimizer"
 _MARK = "_meshmuon_original"

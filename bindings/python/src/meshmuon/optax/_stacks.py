@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from .kernel import NewtonSchulz, is_traced
-from .layout import Layout
+from ._kernel import NewtonSchulz, is_traced
+from ._layout import Layout
 
 # An array of shape [matrices, *matrix axes] to another.
 StackFunction = Callable[[jax.Array], jax.Array]

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ._arrays import Arrays
+from ._errors import MuonError
 from ._handle import SLICE_MS, Handle, Owner
 from ._marshal import Arena, Choices, capi, new, read_numbers
-from .errors import MuonError
-from .plan import read_fields
+from ._plan import read_fields
 
 if TYPE_CHECKING:
-    from .bucket import Bucket
-    from .optimizer import Optimizer
+    from ._bucket import Bucket
+    from ._optimizer import Optimizer
 
 _OUTCOMES = Choices.with_prefix("the outcome", "MUON_OUTCOME_")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepStats:
     """What a step did. Times are this rank's; phases overlap, so they need not add up.
 
@@ -67,7 +67,7 @@ class _Pending(Handle):
 
 
 class Request(_Pending):
-    """An unshard or a reduction in flight."""
+    """An unshard or a reduction in flight, from `Bucket.unshard` or `Bucket.reduce`."""
 
     def __init__(self, pointer: Any, table: Any) -> None:
         self._owner = Owner(pointer, capi.muon_request_destroy)
@@ -85,8 +85,8 @@ class Step(_Pending):
     """One optimizer step in flight, from `Optimizer.begin`."""
 
     def __init__(self, optimizer: Optimizer, desc: Any, table: Any) -> None:
-        self._optimizer = optimizer
-        self._names = optimizer.names
+        self._optimizer = optimizer  # Its mesh keeps the log function alive.
+        self._borrower = optimizer._borrower
         self._stream = desc.stream
         early = desc.flags & capi.MUON_STEP_EARLY
         self._awaited = set(range(optimizer.info.num_buckets)) if early else set()
@@ -98,11 +98,25 @@ class Step(_Pending):
         bucket: Bucket,
         weights: Arrays | None = None,
         grads: Arrays | None = None,
-        **others: Arrays | None,
+        *,
+        momenta: Arrays | None = None,
+        variances: Arrays | None = None,
+        masters: Arrays | None = None,
+        updates: Arrays | None = None,
+        logits: Arrays | None = None,
     ) -> None:
         """Hands a bucket to an early step, once its gradients are ready. Never blocks."""
         try:
-            table = self._optimizer._borrow_for_step(self._stream, weights, grads, **others)
+            table = self._borrower.borrow_for_step(
+                self._stream,
+                weights=weights,
+                grads=grads,
+                momenta=momenta,
+                variances=variances,
+                masters=masters,
+                updates=updates,
+                logits=logits,
+            )
         except Exception:
             # The other ranks wait for this bucket, so it goes in, as input that is refused.
             with contextlib.suppress(MuonError):
@@ -120,12 +134,12 @@ class Step(_Pending):
         self.done(math.inf)
 
         arena = Arena()
-        count = len(self._names)
+        count = len(self._borrower.names)
         outcomes = arena.numbers("i", bytes(4 * count))
         stats = new(capi.muon_step_stats, outcomes=outcomes, num_outcomes=count)
         capi.muon_step_get_stats(self._handle, stats)
-        words = map(_OUTCOMES.names.__getitem__, read_numbers("i", outcomes, count))
-        by_name = dict(zip(self._names, words, strict=True))
+        words = map(_OUTCOMES.name, read_numbers("i", outcomes, count))
+        by_name = dict(zip(self._borrower.names, words, strict=True))
         return read_fields(StepStats, stats, skipped=bool(stats.skipped), outcomes=by_name)
 
     def _query(self, timeout_ms: int) -> bool:

@@ -38,7 +38,7 @@ def rules_for(dimension_numbers: Any, params: Any) -> list[Any]:
 
 
 def shard_dimension_numbers(
-    dimension_numbers: Any, params: Any, mesh: Any, shardings: Any = None
+    dimension_numbers: Any, params: Any, mesh: Any, *, shardings: Any = None
 ) -> Any:
     """Pairs each Muon leaf's dimension numbers with its `NamedSharding` on `mesh`.
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from .._marshal import as_tuple
-from ..params import MatrixView
+from .._params import MatrixView
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TRANSPOSED_CONVOLUTIONS = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)

@@ -6,16 +6,18 @@ import contextlib
 import json
 import operator
 import os
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
-
-import numpy as np
 
 from . import _arrays
 from ._arrays import Arrays
+from ._borrowing import Borrower
+from ._bucket import Bucket
+from ._bucket_config import BucketConfig, OwnerPolicy
+from ._errors import MuonError
+from ._groups import Group, Groups, GroupTable
 from ._handle import Handle, Owner
 from ._marshal import (
-    NONFINITE,
     OWNER_POLICIES,
     Arena,
     Choices,
@@ -27,15 +29,11 @@ from ._marshal import (
     new,
     read_numbers,
 )
-from .bucket import Bucket
-from .errors import MuonError
-from .groups import Group, GroupTable
-from .mesh import Mesh
-from .params import BucketConfig, OwnerPolicy, Param
-from .plan import MatrixInfo, OptimizerInfo, ParamInfo, RankInfo
-from .step import Step, StepStats
-
-Groups = Group | Sequence[Group]
+from ._mesh import Mesh
+from ._params import Param
+from ._plan import MatrixInfo, OptimizerInfo, ParamInfo, RankInfo
+from ._step import Step, StepStats
+from ._step_desc import describe_refusal, describe_step
 
 _STATE_ROLES = Choices(
     "the state",
@@ -45,18 +43,6 @@ _STATE_ROLES = Choices(
         "master": capi.MUON_ROLE_MASTER,
     },
 )
-_ROLES = {
-    "weights": capi.MUON_ROLE_WEIGHT,
-    "grads": capi.MUON_ROLE_GRAD,
-    "momenta": capi.MUON_ROLE_MOMENTUM,
-    "variances": capi.MUON_ROLE_VARIANCE,
-    "masters": capi.MUON_ROLE_MASTER,
-    "updates": capi.MUON_ROLE_UPDATE,
-    "logits": capi.MUON_ROLE_LOGITS,
-    "full_weights": capi.MUON_ROLE_FULL_WEIGHT,
-    "full_grads": capi.MUON_ROLE_FULL_GRAD,
-}
-_WRITTEN_BY_STEPS = frozenset({"weights", "momenta", "variances", "masters", "updates"})
 
 
 class Optimizer(Handle):
@@ -65,6 +51,7 @@ class Optimizer(Handle):
     Creating it is collective over `mesh`, and every rank gives the same arguments. `precision` is
     that of Newton-Schulz. `bucket_bytes` and `owner_policy` shape the automatic buckets that are
     used unless `buckets` describes some. `deterministic` never chooses kernels by timing them.
+    `max_workspace_bytes` caps the workspace, and with `caller_workspace` the caller lends it.
 
     Wherever arrays are taken, they come as a list with an array or None for each parameter, or as a
     mapping from names or indices. They are used in place, and kept alive while borrowed.
@@ -89,8 +76,7 @@ class Optimizer(Handle):
         # A copy shares the C handle, and so outlives the caller's `mesh.close()`.
         self._mesh = Mesh() if mesh is None else Mesh.__new__(Mesh)
         vars(self._mesh).update(vars(mesh or self._mesh))
-        self.names: tuple[str, ...] = ()
-        self.groups: tuple[Group, ...] = ()
+        self._borrower, self._group_table = Borrower(self._mesh.device, ()), GroupTable(())
 
         def create(desc: Any) -> Owner:
             pointer = capi.muon_optimizer_create(self._mesh._handle, desc)
@@ -112,7 +98,7 @@ class Optimizer(Handle):
         self._remember(params, groups)
 
     def extend(
-        self, params: Iterable[Param], groups: Groups = (), buckets: Iterable[BucketConfig] = ()
+        self, params: Iterable[Param], groups: Groups = (), *, buckets: Iterable[BucketConfig] = ()
     ) -> None:
         """Adds parameters, groups and buckets, and keeps the state. Collective.
 
@@ -128,6 +114,16 @@ class Optimizer(Handle):
             desc = self._describe(arena, params, groups, buckets)
         self._mesh._collectively(lambda: extend(desc))
         self._remember(params, groups)
+
+    @property
+    def param_names(self) -> tuple[str, ...]:
+        """The parameters' names, in the order of their indices."""
+        return self._borrower.names
+
+    @property
+    def groups(self) -> tuple[Group, ...]:
+        """The groups as they were described. A step takes other values by `lr` or `groups`."""
+        return self._group_table.groups
 
     # Steps
 
@@ -179,24 +175,10 @@ class Optimizer(Handle):
         desc, _table = self._describe_step(weights, grads, **options)
         capi.muon_optimizer_prepare_graph(self._handle, desc)
 
-    def refuse_step(self, **options: Any) -> None:
-        """Takes this rank's turn in a step by refusing it, so that its peers raise and don't wait.
-
-        It is for a caller that finds its own input bad. Nothing changes on any rank.
-        """
-        if self._mesh.size == 1:
-            return
-        desc = new(capi.muon_step_desc, num_tensors=-1)
-        if options.get("early"):
-            assign(desc, flags=capi.MUON_STEP_EARLY, nonfinite=capi.MUON_NONFINITE_SKIP_PARAM)
-        with contextlib.suppress(MuonError):
-            stats = new(capi.muon_step_stats)
-            self._mesh._collectively(lambda: capi.muon_optimizer_step(self._handle, desc, stats))
-
     # State
 
     def state(
-        self, param: str | int, which: Literal["momentum", "variance", "master"] = "momentum"
+        self, param: str | int, role: Literal["momentum", "variance", "master"] = "momentum"
     ) -> Any:
         """This rank's shard of state that the library allocated, to read or write between steps.
 
@@ -204,16 +186,18 @@ class Optimizer(Handle):
         as its bits in uint16, except on the CPU with ml_dtypes installed.
         """
         tensor = new(capi.muon_tensor)
-        capi.muon_optimizer_get_state(self._handle, self._index(param), _STATE_ROLES(which), tensor)
+        capi.muon_optimizer_get_state(
+            self._handle, self._borrower.index(param), _STATE_ROLES(role), tensor
+        )
         return _arrays.lend_state(tensor, self._mesh.device, self._handle)
 
     @property
     def step_counts(self) -> tuple[int, ...]:
         """How often each parameter has been updated. Reading or setting it waits for the device."""
         arena = Arena()
-        counts = arena.numbers("q", bytes(8 * len(self.names)))
-        capi.muon_optimizer_get_step_counts(self._handle, counts, len(self.names))
-        return read_numbers("q", counts, len(self.names))
+        counts = arena.numbers("q", bytes(8 * len(self.param_names)))
+        capi.muon_optimizer_get_step_counts(self._handle, counts, len(self.param_names))
+        return read_numbers("q", counts, len(self.param_names))
 
     @step_counts.setter
     def step_counts(self, counts: Sequence[int]) -> None:
@@ -222,36 +206,40 @@ class Optimizer(Handle):
 
     def set_workspace(self, workspace: Any) -> None:
         """Lends a dense array of at least `info.workspace_bytes`, aligned to 256 bytes."""
-        if hasattr(workspace, "data_ptr"):
-            place, address = str(workspace.device), workspace.data_ptr()
-            usable = workspace.is_contiguous()
-        elif hasattr(workspace, "__cuda_array_interface__"):
-            interface = workspace.__cuda_array_interface__
-            place, address = f"cuda:{_arrays.cuda_index(workspace)}", interface["data"][0]
-            usable = interface.get("strides") is None
-        else:
-            workspace = np.asarray(memoryview(workspace))
-            place, address = "cpu", workspace.ctypes.data
-            usable = workspace.flags.c_contiguous and workspace.flags.writeable
-        if place != self._mesh.device or not usable:
-            raise ValueError(f"the workspace must be dense, writable and on {self._mesh.device}")
+        if not hasattr(workspace, "nbytes"):
+            workspace = memoryview(workspace)
+        address = _arrays.workspace_address(workspace, self._mesh.device)
         capi.muon_optimizer_set_workspace(self._handle, address, workspace.nbytes)
         self._handle.borrowed[:] = [workspace]
 
     def save(
-        self, path: str | os.PathLike[str], weights: Arrays | None = None, **state: Arrays | None
+        self,
+        path: str | os.PathLike[str],
+        weights: Arrays | None = None,
+        *,
+        momenta: Arrays | None = None,
+        variances: Arrays | None = None,
+        masters: Arrays | None = None,
     ) -> None:
         """Saves the state, and any `weights`, to a folder that all ranks share. Collective.
 
-        State that the caller owns is passed as `momenta`, `variances` and `masters`.
+        The other arrays are the state that the caller owns.
         """
-        self._checkpoint(capi.muon_optimizer_save, path, {"weights": weights, **state}, ())
+        state = {"momenta": momenta, "variances": variances, "masters": masters}
+        self._checkpoint(capi.muon_optimizer_save, path, {"weights": weights, **state}, False)
 
     def load(
-        self, path: str | os.PathLike[str], weights: Arrays | None = None, **state: Arrays | None
+        self,
+        path: str | os.PathLike[str],
+        weights: Arrays | None = None,
+        *,
+        momenta: Arrays | None = None,
+        variances: Arrays | None = None,
+        masters: Arrays | None = None,
     ) -> None:
         """Loads what `save` wrote on any mesh, by name. A failure changes nothing. Collective."""
-        self._checkpoint(capi.muon_optimizer_load, path, {"weights": weights, **state}, _ROLES)
+        state = {"momenta": momenta, "variances": variances, "masters": masters}
+        self._checkpoint(capi.muon_optimizer_load, path, {"weights": weights, **state}, True)
 
     # The plan
 
@@ -265,7 +253,7 @@ class Optimizer(Handle):
     def param_info(self, param: str | int) -> ParamInfo:
         """A parameter, by name or index."""
         info = new(capi.muon_param_info)
-        capi.muon_optimizer_get_param_info(self._handle, self._index(param), info)
+        capi.muon_optimizer_get_param_info(self._handle, self._borrower.index(param), info)
         return ParamInfo._decode(info)
 
     def matrix_info(self, matrix: int) -> MatrixInfo:
@@ -319,113 +307,28 @@ class Optimizer(Handle):
         )
 
     def _remember(self, params: Sequence[Param], groups: Sequence[Group]) -> None:
-        self.names += tuple(param.name for param in params)
-        self.groups += tuple(groups)
-        self._indices = {name: index for index, name in enumerate(self.names)}
-        self._group_table = GroupTable(self.groups)
-
-    def _index(self, param: str | int) -> int:
-        if isinstance(param, str):
-            if param not in self._indices:
-                raise KeyError(f"the optimizer has no parameter named {param!r}")
-            return self._indices[param]
-        if not 0 <= operator.index(param) < len(self.names):
-            raise IndexError(f"there is no parameter {param}: the optimizer has {len(self.names)}")
-        return operator.index(param)
-
-    def _listed(self, what: str, arrays: Arrays) -> Sequence[Any]:
-        if isinstance(arrays, Mapping):
-            listed = [None] * len(self.names)
-            for param, array in arrays.items():
-                listed[self._index(param)] = array
-            return listed
-        if not isinstance(arrays, (list, tuple)):
-            raise TypeError(f"{what} must be a list or a dict of arrays, not a {type(arrays)}")
-        if len(arrays) != len(self.names):
-            raise ValueError(
-                f"{what} has {len(arrays)} entries, but the optimizer has {len(self.names)} "
-                "parameters; give None for one that has none"
-            )
-        return arrays
-
-    def _borrow(
-        self, stream: int, arrays: Mapping[str, Arrays | None], written: Collection[str]
-    ) -> Any:
-        table = _arrays.new_table(self._mesh.device, self.names, stream)
-        for what, given in arrays.items():
-            if what not in _ROLES:
-                raise TypeError(f"unexpected keyword argument {what!r}")
-            if given is not None:
-                table.add_all(_ROLES[what], self._listed(what, given), what in written)
-        return table
-
-    def _borrow_for_step(
-        self, stream: int, weights: Arrays | None, grads: Arrays | None, **others: Arrays | None
-    ) -> Any:
-        updates = others.get("updates")
-        if weights is None or updates is None:
-            arrays = {"weights": weights, "grads": grads, **others}
-            return self._borrow(stream, arrays, _WRITTEN_BY_STEPS)
-        # A weight that has an update array is only read.
-        table = self._borrow(stream, {"grads": grads, **others}, _WRITTEN_BY_STEPS)
-        pairs = zip(self._listed("weights", weights), self._listed("updates", updates), strict=True)
-        for index, (weight, update) in enumerate(pairs):
-            table.add(index, capi.MUON_ROLE_WEIGHT, weight, update is None)
-        return table
+        names = (*self.param_names, *(param.name for param in params))
+        self._borrower = Borrower(self._mesh.device, names)
+        self._group_table = GroupTable((*self.groups, *groups))
 
     def _describe_step(
-        self,
-        weights: Arrays | None,
-        grads: Arrays | None,
-        *,
-        lr: float | Sequence[float] | None = None,
-        groups: Groups | None = None,
-        loss_scale: float = 0.0,
-        max_grad_norm: float = 0.0,
-        nonfinite: str | None = None,
-        early: bool = False,
-        stream: Any = None,
-        graph: bool = False,
-        timed: bool = False,
-        **others: Arrays | None,
+        self, weights: Arrays | None, grads: Arrays | None, **options: Any
     ) -> tuple[Any, Any]:
-        address = _arrays.stream_address(stream)
-        table = self._borrow_for_step(address, weights, grads, **others)
-        desc = new(
-            capi.muon_step_desc,
-            tensors=table.tensors(),
-            num_tensors=table.size(),
-            loss_scale=loss_scale,
-            max_grad_norm=max_grad_norm,
-            nonfinite=NONFINITE(nonfinite or ("skip_param" if early else "skip_step")),
-            stream=address,
-            flags=bool(early) * capi.MUON_STEP_EARLY
-            | bool(graph) * capi.MUON_STEP_GRAPH
-            | bool(timed) * capi.MUON_STEP_TIMED,
-        )
-        if lr is not None or groups is not None:
-            count = len(self.groups)
-            groups = self.groups if groups is None else as_tuple(groups)
-            rates: Any = lr if lr is None or np.ndim(lr) else [lr] * count
-            for what, given in (("groups", groups), ("lr", rates)):
-                if given is not None and len(given) != count:
-                    raise ValueError(f"{what} has {len(given)} entries for {count} groups")
-            assign(desc, groups=self._group_table.update(groups, rates), num_groups=count)
-        return desc, table
+        return describe_step(self._borrower, self._group_table, weights, grads, **options)
 
     def _checkpoint(
         self,
         function: Callable[[Any, Any], None],
         path: str | os.PathLike[str],
         arrays: Mapping[str, Arrays | None],
-        written: Collection[str],
+        written: bool,
     ) -> None:
         def call(desc: Any) -> None:
             function(self._handle, desc)
 
         arena = Arena()
         with self._sharing_errors(call, capi.muon_checkpoint_desc, "num_tensors"):
-            table = self._borrow(0, arrays, written)
+            table = self._borrower.borrow(0, arrays, arrays if written else ())
             desc = new(
                 capi.muon_checkpoint_desc,
                 path=arena.text(os.fsencode(path)),
@@ -452,5 +355,13 @@ class Optimizer(Handle):
         try:
             yield
         except Exception:
-            self.refuse_step(**options)
+            self._refuse_step(bool(options.get("early")))
             raise
+
+    def _refuse_step(self, early: bool = False) -> None:
+        """Takes this rank's turn in a step by refusing it. Nothing changes on any rank."""
+        if self._mesh.size == 1:
+            return
+        desc, stats = describe_refusal(early), new(capi.muon_step_stats)
+        with contextlib.suppress(MuonError):
+            self._mesh._collectively(lambda: capi.muon_optimizer_step(self._handle, desc, stats))

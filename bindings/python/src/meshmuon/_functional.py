@@ -11,11 +11,9 @@ from typing import Any
 import numpy as np
 
 from . import _arrays
+from ._groups import Coefficients, Group, Norm, NsForm, Preconditioning
 from ._marshal import Arena, capi, dtype_value, new
-from .groups import Coefficients, Group
-from .mesh import Mesh
-
-_NEWTON_SCHULZ_OPTIONS = ("norm", "safety_factor", "preconditioning", "adaptive", "form")
+from ._mesh import Mesh
 
 
 def orthogonalize(
@@ -24,22 +22,32 @@ def orthogonalize(
     ns_steps: int = 5,
     coefficients: Coefficients = "jordan",
     eps: float = 0.0,
+    norm: Norm = "max",
+    safety_factor: float = 0.0,
+    preconditioning: Preconditioning = "frobenius",
+    adaptive: bool = False,
+    ns_form: NsForm = "auto",
     precision: Any = None,
     out: Any = None,
     mesh: Mesh | None = None,
     stream: Any = None,
-    **options: Any,
 ) -> Any:
     """Orthogonalises a matrix, or each of a batch `[..., rows, columns]`.
 
     The result is an array like `x`, or `out`, which may be `x` itself. NumPy input of another type
-    than the three that the library reads is computed from float32. `options` are `Group`'s `norm`,
-    `safety_factor`, `preconditioning`, `adaptive` and `form`. Autograd does not see the call.
+    than the three that the library reads is computed from float32. The options up to `ns_form` are
+    `Group`'s. Autograd does not see the call.
     """
-    for name in options:
-        if name not in _NEWTON_SCHULZ_OPTIONS:
-            raise TypeError(f"orthogonalize() got an unexpected keyword argument {name!r}")
-    group = Group(ns_steps=ns_steps, coefficients=coefficients, eps=eps, **options)
+    group = Group(
+        ns_steps=ns_steps,
+        coefficients=coefficients,
+        eps=eps,
+        norm=norm,
+        safety_factor=safety_factor,
+        preconditioning=preconditioning,
+        adaptive=adaptive,
+        ns_form=ns_form,
+    )
     index = _arrays.cuda_index(x)
     mesh = mesh or _default_mesh("cpu" if index is None else f"cuda:{index}", os.getpid())
     torch = sys.modules.get("torch")

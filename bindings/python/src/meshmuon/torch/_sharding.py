@@ -10,9 +10,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..mesh import Mesh
-from ..params import Param, Placement, Replicate, Shard, StridedShard
-from .tensors import is_dtensor
+from .._mesh import Mesh
+from .._params import Param
+from .._placements import Placement, Replicate, Shard, StridedShard
+from ._tensors import is_dtensor
 
 
 class Sharding:
@@ -24,19 +25,10 @@ class Sharding:
     A framework that shards plain tensors overrides `place`, and passes the object to `Muon`.
     """
 
+    ranks: tuple[int, ...] | None
+
     def __init__(self, ranks: Sequence[int] | None = None) -> None:
         self.ranks = None if ranks is None else tuple(ranks)
-
-    @classmethod
-    def over(cls, group: Any) -> Sharding:
-        """For a process group, a device mesh or None."""
-        if group is None:
-            return cls()
-        if isinstance(group, dist.device_mesh.DeviceMesh):
-            return cls(sorted(group.mesh.flatten().tolist()))
-        if not isinstance(group, dist.ProcessGroup):
-            raise TypeError(f"process_group must be a ProcessGroup or a DeviceMesh, not {group!r}")
-        return cls(dist.get_process_group_ranks(group))
 
     def ranks_of(self, tensor: torch.Tensor) -> tuple[int, ...] | None:
         """The global ranks that step this parameter together; () alone; None if it is elsewhere.
@@ -52,23 +44,30 @@ class Sharding:
             return None
         return tuple(sorted(device_mesh.mesh.flatten().tolist()))
 
-    def place(self, tensor: torch.Tensor, param: Param, ranks: Ranks) -> Param:
+    def place(self, tensor: torch.Tensor, param: Param, connection: Connection) -> Param:
         """Adds the mesh and placements to `param`, which has the tensor's shape and is replicated.
 
-        Its mesh must be `ranks.mesh` or a relative, such as one from `ranks.arrange`.
+        Its mesh must be `connection.mesh` or a relative, such as one from `connection.arrange`.
         """
         if not is_dtensor(tensor):
             return param
         placements = [_placement(placement) for placement in tensor.placements]
-        return dataclasses.replace(param, mesh=ranks.of(tensor.device_mesh), placements=placements)
+        mesh = connection._mesh_of(tensor.device_mesh)
+        return dataclasses.replace(param, mesh=mesh, placements=placements)
 
 
-class Ranks:
-    """Connected ranks: `mesh`, whose rank `i` is global rank `members[i]`, and its relatives."""
+class Connection:
+    """The ranks that step some parameters together, as `Muon` hands them to `Sharding.place`.
 
-    def __init__(self, mesh: Mesh, members: Sequence[int]) -> None:
+    Rank `i` of `mesh` is global rank `ranks[i]`. For tensors of this rank alone, `ranks` is empty.
+    """
+
+    mesh: Mesh
+    ranks: tuple[int, ...]
+
+    def __init__(self, mesh: Mesh, ranks: Sequence[int]) -> None:
         self.mesh = mesh
-        self.members = tuple(members)
+        self.ranks = tuple(ranks)
         self._arranged: dict[Any, Mesh] = {}
 
     def arrange(self, axes: dict[str, int], slices: Sequence[Sequence[int]]) -> Mesh:
@@ -76,30 +75,41 @@ class Ranks:
 
         Slices that lie outside these ranks are passed over, and the rest must cover them.
         """
-        numbers = {rank: number for number, rank in enumerate(self.members)}
+        numbers = {rank: number for number, rank in enumerate(self.ranks)}
         inside = sorted(list(ranks) for ranks in slices if numbers.keys() >= set(ranks))
         order = [numbers[rank] for ranks in inside for rank in ranks]
         if sorted(order) != list(range(len(numbers))):
             raise ValueError(
-                f"its mesh, {axes}, does not tile the process group's ranks {list(self.members)}; "
+                f"its mesh, {axes}, does not tile the process group's ranks {list(self.ranks)}; "
                 "give a group that is made of whole copies of that mesh, or none"
             )
         if len(inside) == 1:
             return self.mesh.reshape(axes, ranks=order)
         return self.mesh.reshape({"_slice": len(inside), **axes}, ranks=order).select(*axes)
 
-    def of(self, device_mesh: Any) -> Mesh:
+    def _mesh_of(self, device_mesh: Any) -> Mesh:
         """A `DeviceMesh` as a mesh. Unnamed axes are called dim0, dim1 and so on."""
         if device_mesh not in self._arranged:
             shape = tuple(device_mesh.shape)
             names = device_mesh.mesh_dim_names or [f"dim{axis}" for axis in range(len(shape))]
-            if math.prod(shape) == len(self.members):
+            if math.prod(shape) == len(self.ranks):
                 table = device_mesh.mesh
             else:
                 table = _all_slices(device_mesh)
             slices = table.reshape(-1, math.prod(shape)).tolist()
             self._arranged[device_mesh] = self.arrange(dict(zip(names, shape, strict=True)), slices)
         return self._arranged[device_mesh]
+
+
+def sharding_over(group: Any) -> Sharding:
+    """For a process group, a device mesh or None."""
+    if group is None:
+        return Sharding()
+    if isinstance(group, dist.device_mesh.DeviceMesh):
+        return Sharding(sorted(group.mesh.flatten().tolist()))
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"process_group must be a ProcessGroup or a DeviceMesh, not {group!r}")
+    return Sharding(dist.get_process_group_ranks(group))
 
 
 def _all_slices(device_mesh: Any) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ._marshal import DTYPES, STRATEGIES, capi, read_numbers
-from .params import Box
+from ._placements import Box
 
 
 def read_fields(kind: Any, struct: Any, **converted: Any) -> Any:
@@ -15,7 +15,7 @@ def read_fields(kind: Any, struct: Any, **converted: Any) -> Any:
     return kind(**{name: getattr(struct, name) for name in names}, **converted)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class OptimizerInfo:
     """An optimizer's totals. The bytes are this rank's."""
 
@@ -31,10 +31,10 @@ class OptimizerInfo:
 
     @classmethod
     def _decode(cls, struct: Any) -> OptimizerInfo:
-        return read_fields(cls, struct, precision=DTYPES.names[struct.precision])
+        return read_fields(cls, struct, precision=DTYPES.name(struct.precision))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ParamInfo:
     """A parameter, as this rank sees it. `matrices` holds the indices of its matrices."""
 
@@ -54,7 +54,7 @@ class ParamInfo:
             box = capi.muon_box.at(struct.boxes.address() + index * struct.boxes.struct_size)
             origin, extent = (read_numbers("q", at, struct.ndim) for at in (box.origin, box.extent))
             local_origin = read_numbers("q", box.local_origin, struct.local_ndim)
-            boxes.append(Box(box.rank, origin, extent, local_origin))
+            boxes.append(Box(box.rank, origin, extent, local_origin=local_origin))
         return read_fields(
             cls,
             struct,
@@ -65,7 +65,7 @@ class ParamInfo:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MatrixInfo:
     """A matrix. `owner` counts within its bucket's mesh, `owner_rank` within the optimizer's."""
 
@@ -80,10 +80,10 @@ class MatrixInfo:
 
     @classmethod
     def _decode(cls, struct: Any) -> MatrixInfo:
-        return read_fields(cls, struct, strategy=STRATEGIES.names[struct.strategy])
+        return read_fields(cls, struct, strategy=STRATEGIES.name(struct.strategy))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RankInfo:
     """One rank's share of a step."""
 

@@ -13,9 +13,9 @@ import optax
 from optax.contrib import MuonState
 
 from .._marshal import capi, dtype_value
-from .kernel import PRECONDITIONINGS, NewtonSchulz, is_traced
-from .layout import Layout, rules_for
-from .stacks import orthogonalize
+from ._kernel import PRECONDITIONINGS, NewtonSchulz, is_traced
+from ._layout import Layout, rules_for
+from ._stacks import orthogonalize
 
 _TABLES = {
     "standard": (3.4445, -4.7750, 2.0315),

@@ -19,23 +19,20 @@ import torch
 import torch.distributed as dist
 
 from .._callbacks import Message
+from .._errors import MuonError, PeerTimeoutError, TransportError
 from .._marshal import milliseconds
-from ..errors import MuonError, PeerTimeoutError, TransportError
-from ..mesh import Mesh, nccl_unique_id
+from .._mesh import Mesh, nccl_unique_id
 
 DEFAULT_TIMEOUT = 600.0
 _UNUSED_TAG = 1 << 30
 _POLL_SECONDS = 0.01
 
 
-def connect(
-    ranks: Sequence[int], device: torch.device | str = "cpu", *, timeout: float | None = None
-) -> Mesh:
+def connect(ranks: tuple[int, ...], device: torch.device, *, timeout: float | None) -> Mesh:
     """A mesh with one axis, "ranks", over these global ranks in this order. Collective over them.
 
     CPU ranks talk through gloo, and GPUs through NCCL. A single rank needs no process group.
     """
-    device, ranks = torch.device(device), tuple(ranks)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"parameters must be on the CPU or on CUDA, but some are on {device}")
     seconds = milliseconds(timeout) / 1000 or DEFAULT_TIMEOUT

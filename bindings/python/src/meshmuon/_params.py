@@ -1,14 +1,12 @@
-"""Where a parameter's elements live, which matrices they form, and which travel together."""
+"""Describes a parameter, and the matrices that it holds."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal
 
 from ._marshal import (
-    OWNER_POLICIES,
     STRATEGIES,
     Arena,
     Choices,
@@ -17,108 +15,14 @@ from ._marshal import (
     capi,
     checked,
     dtype_value,
+    freeze,
 )
-from .mesh import Mesh
+from ._mesh import Mesh
+from ._placements import Box, Placement, Replicate
 
 Strategy = Literal["auto", "owner", "duplicated", "distributed_gram", "blockwise"]
-OwnerPolicy = Literal["balanced", "round_robin"]
 
 _ATTENTION_KINDS = Choices.with_prefix("kind", "MUON_ATTENTION_")
-
-
-def _freeze(instance: object, *names: str) -> None:
-    """Makes tuples of integers of these fields, so that equal descriptions compare equal."""
-    for name in names:
-        value = getattr(instance, name)
-        try:
-            object.__setattr__(instance, name, tuple(map(operator.index, as_tuple(value))))
-        except TypeError:
-            raise TypeError(f"{name} must hold integers, but is {value!r}") from None
-
-
-class Placement:
-    """How one mesh axis divides a tensor. Axes apply in order, each to what the earlier left."""
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        raise NotImplementedError
-
-
-@dataclass(frozen=True)
-class Replicate(Placement):
-    """Every rank of the axis holds the same elements."""
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        struct.kind = capi.MUON_PLACEMENT_REPLICATE
-
-
-@dataclass(frozen=True)
-class Shard(Placement):
-    """Dimension `dim` is cut into chunks of the rounded-up size; the last may be short or empty."""
-
-    dim: int = 0
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        assign(struct, kind=capi.MUON_PLACEMENT_SHARD, dim=self.dim)
-
-
-@dataclass(frozen=True)
-class StridedShard(Placement):
-    """Dimension `dim` is cut into `split_factor` parts, and a rank joins its chunk of each."""
-
-    dim: int
-    split_factor: int
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        kind = capi.MUON_PLACEMENT_STRIDED_SHARD
-        assign(struct, kind=kind, dim=self.dim, split_factor=self.split_factor)
-
-
-@dataclass(frozen=True)
-class Owned(Placement):
-    """The rank at coordinate `owner` of the axis holds everything, and the others nothing."""
-
-    owner: int
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        assign(struct, kind=capi.MUON_PLACEMENT_OWNED, owner=self.owner)
-
-
-@dataclass(frozen=True)
-class Flat(Placement):
-    """Rank `i` of the axis holds row-major elements `cuts[i]` to `cuts[i + 1]`, as a 1-D array."""
-
-    cuts: Sequence[int]
-
-    def __post_init__(self) -> None:
-        _freeze(self, "cuts")
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        cuts = arena.numbers("q", self.cuts)
-        assign(struct, kind=capi.MUON_PLACEMENT_FLAT, cuts=cuts, num_cuts=len(self.cuts))
-
-
-@dataclass(frozen=True)
-class Box:
-    """A block of the global tensor that `rank` holds, at `local_origin` of its local array."""
-
-    rank: int
-    origin: Sequence[int]
-    extent: Sequence[int]
-    local_origin: Sequence[int] = ()
-
-    def __post_init__(self) -> None:
-        _freeze(self, "origin", "extent", "local_origin")
-        if not self.local_origin:
-            object.__setattr__(self, "local_origin", (0,) * len(self.origin))
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        assign(
-            struct,
-            rank=self.rank,
-            origin=arena.numbers("q", self.origin),
-            extent=arena.numbers("q", self.extent),
-            local_origin=arena.numbers("q", self.local_origin),
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +43,7 @@ class MatrixView:
     query_groups: int = 0
 
     def __post_init__(self) -> None:
-        _freeze(self, "batch", "outputs", "inputs", "sections")
+        freeze(self, "batch", "outputs", "inputs", "sections")
 
     def __repr__(self) -> str:
         values = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -164,9 +68,13 @@ class MatrixView:
 
 @dataclass(frozen=True)
 class Attention:
-    """Which attention heads a weight's or a bias's output rows belong to, for QK-clip."""
+    """Which attention heads a weight's or a bias's output rows belong to, for QK-clip.
+
+    `key_heads` is 0 if there are as many as `query_heads`. `head_size` counts the rows of one.
+    """
 
     kind: Literal["q", "k", "qkv", "qkv_interleaved"]
+    _: KW_ONLY
     query_heads: int
     head_size: int
     key_heads: int = 0
@@ -187,6 +95,12 @@ class Param:
 
     `shape` is global and without padding. `placements` has one entry for each axis of `mesh`, which
     is the optimizer's unless given, or maps axis names to placements and replicates the rest.
+    `boxes`, instead, lists what every rank holds.
+
+    `group` is an index among the optimizer's groups, and `strategy` overrides the bucket's. If
+    `padded`, local arrays may be larger than the shard. With `caller_state` the caller passes the
+    state to each step, zeroed at first; otherwise the library keeps moments of `state_dtype`.
+    `master_weights` adds an fp32 copy of the weight to the state.
     """
 
     name: str
@@ -205,7 +119,7 @@ class Param:
     master_weights: bool = False
 
     def __post_init__(self) -> None:
-        _freeze(self, "shape")
+        freeze(self, "shape")
 
     def _placements_on(self, axes: Mapping[str, int]) -> list[Placement]:
         if not isinstance(self.placements, Mapping):
@@ -243,45 +157,4 @@ class Param:
             flags=bool(self.padded) * capi.MUON_PARAM_PADDED
             | bool(self.caller_state) * capi.MUON_PARAM_CALLER_STATE
             | bool(self.master_weights) * capi.MUON_PARAM_MASTER_WEIGHTS,
-        )
-
-
-@dataclass(frozen=True)
-class BucketConfig:
-    """A bucket, by names alone, so that it can be written before the model is parallelised.
-
-    `patterns` are globs of parameter names. `axes` picks the bucket's mesh among each parameter's
-    axes, and `owners` maps patterns to ranks within that mesh. `max_bytes` splits the bucket so
-    that a rank owns about that much of each part.
-    """
-
-    patterns: str | Sequence[str]
-    _: KW_ONLY
-    name: str | None = None
-    axes: str | Sequence[str] = ()
-    owners: Mapping[str, int] | None = None
-    owner_policy: OwnerPolicy = "balanced"
-    max_bytes: int = 0
-    strategy: Strategy = "auto"
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "patterns", as_tuple(self.patterns))
-        object.__setattr__(self, "axes", as_tuple(self.axes))
-        for pattern in self.owners or ():
-            if pattern not in self.patterns:
-                raise ValueError(f"owners names {pattern!r}, which is not among {self.patterns}")
-
-    def _encode(self, struct: Any, arena: Arena) -> None:
-        owners = [self.owners.get(pattern, -1) for pattern in self.patterns] if self.owners else []
-        assign(
-            struct,
-            name=0 if self.name is None else arena.text(self.name),
-            patterns=arena.texts(self.patterns),
-            num_patterns=len(self.patterns),
-            owners=arena.numbers("i", owners),
-            axis_names=arena.texts(self.axes),
-            num_axes=len(self.axes),
-            owner_policy=OWNER_POLICIES(self.owner_policy),
-            max_bytes=self.max_bytes,
-            strategy=STRATEGIES(self.strategy),
         )

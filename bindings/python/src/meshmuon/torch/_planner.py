@@ -1,0 +1,106 @@
+"""Divides parameter groups into engines: one for each set of ranks and device."""
+
+from __future__ import annotations
+
+import collections
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .._errors import InvalidStateError
+from .._params import Param
+from . import _rules, _tensors
+from ._batch import Slot
+from ._connect import connect
+from ._engine import Engine, matcher
+from ._rules import ParamGroup
+from ._settings import Settings
+from ._sharding import Connection
+
+Scope = tuple[tuple[int, ...], torch.device]
+
+
+class Planner:
+    """Holds the engines, and the connections, which outlast a change of plan."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.engines: list[Engine] = []
+        self._settings = settings
+        self._connections: dict[Scope, Connection] = {}
+        self._planned_for: tuple[Any, ...] | None = None
+        self._pid = os.getpid()
+
+    def is_current(self, groups: Sequence[ParamGroup]) -> bool:
+        """Whether the engines fit these groups. The child of a fork drops its parent's."""
+        if self._pid != os.getpid():
+            if any(len(ranks) > 1 for ranks, _ in self._connections):
+                raise InvalidStateError(
+                    "this optimizer was connected to other ranks before a fork, and works only in "
+                    "the parent process"
+                )
+            self.engines, self._connections, self._planned_for = [], {}, None
+            self._pid = os.getpid()
+        return _signature(groups) == self._planned_for
+
+    def plan(self, groups: Sequence[ParamGroup]) -> None:
+        """Makes new engines. Collective over each one's ranks."""
+        self.engines, self._planned_for = [], None
+        rules, _ = _rules.hyperparameters(groups)
+        scopes: dict[Scope, list[Slot]] = collections.defaultdict(list)
+        seen: dict[int, str] = {}
+        for index, group in enumerate(groups):
+            for name, tensor in _rules.named(index, group):
+                ranks = self._settings.sharding.ranks_of(tensor)
+                if id(tensor) not in seen and ranks is not None:
+                    param = self._describe(name, tensor, index, group)
+                    with _tensors.naming(name):
+                        scope = (tuple(ranks), _tensors.local(tensor).device)
+                    scopes[scope].append(Slot.make(tensor, param, rules[index]))
+                seen.setdefault(id(tensor), name)
+
+        # One bucket may match nothing here, being for another pipeline stage.
+        patterns = [pattern for bucket in self._settings.buckets for pattern in bucket.patterns]
+        if patterns and not any(map(matcher(seen.values()), patterns)):
+            raise ValueError(
+                f"the bucket patterns {patterns} match no parameter, such as "
+                f"{next(iter(seen.values()))!r}; names come from model.named_parameters()"
+            )
+        # The widest set of ranks goes first, so that one rank's bad input stops them all in time.
+        self.engines = [
+            Engine(scopes[scope], rules, self._connect(scope), scope[1], self._settings)
+            for scope in sorted(scopes, key=lambda scope: -len(scope[0]))
+        ]
+        self._planned_for = _signature(groups)
+
+    def _describe(self, name: str, tensor: torch.Tensor, index: int, group: ParamGroup) -> Param:
+        return Param(
+            name,
+            tuple(tensor.shape),
+            group=index,
+            view=group.get("view"),
+            attention=group.get("attention"),
+            strategy=group.get("strategy", "auto"),
+            state_dtype=self._settings.state_dtype,
+            caller_state=True,
+            master_weights=self._settings.master_weights and tensor.dtype != torch.float32,
+        )
+
+    def _connect(self, scope: Scope) -> Connection:
+        if scope not in self._connections:
+            ranks, device = scope
+            mesh = connect(ranks, device, timeout=self._settings.timeout)
+            self._connections[scope] = Connection(mesh, ranks)
+        return self._connections[scope]
+
+
+def _signature(groups: Sequence[ParamGroup]) -> tuple[Any, ...]:
+    """All that a plan depends on."""
+    params = _rules.all_params(groups)
+    return (
+        list(map(id, params)),
+        [getattr(param, "_spec", None) or param.shape for param in params],
+        [param.device for param in params],
+        [(len(group["params"]), _rules.structure(group)) for group in groups],
+    )
