@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from support import python, require
+from support import python, require, surface
 
 from meshmuon import library_info
 from meshmuon.cli import main
@@ -192,7 +192,7 @@ def test_experts_stay_on_their_ranks_whether_stacked_or_numbered(config, saved, 
     for report in (stacked, numbered):
         experts = [p for p in report["params"] if ".experts." in p["name"]]
         assert {strategy for p in experts for strategy in p["strategies"]} == {"local"}
-        owners = [owner for p in experts for owner in p["owners"]]
+        owners = [owner for p in experts for owner in p["owner_ranks"]]
         assert owners.count(0) == owners.count(1) >= 8
 
 
@@ -294,6 +294,7 @@ def test_bad_safetensors_files_get_a_message_that_names_the_cause(saved, tensors
         (["--bandwidth", "tp=1G"], 1, "which --mesh lacks"),
         (["--adamw", "*.nothing"], 1, "matches no parameter"),
         (["--max-workspace", "1kB"], 1, "workspace"),
+        (["--no-comp"], 2, "unrecognized"),
         (["--plot", "picture.doc"], 1, ".png"),
         (["absent.safetensors"], 1, "no such file"),
     ],
@@ -337,3 +338,19 @@ def test_amounts_are_read_and_written_with_prefixes():
     assert [quantity(text) for text in texts] == [25e9, 25e9, 256 * 2**20, 1.5e12]
     values = [0, 0.0123, 999.7, 1.5e9]
     assert [amount(value, "s") for value in values] == ["0 s", "12.3 ms", "1 ks", "1.5 Gs"]
+
+
+def json_keys(value, path):
+    """Every path of keys. Below those that name axes or strategies, the keys are data."""
+    if isinstance(value, list):
+        return {key for item in value for key in json_keys(item, path + "[]")}
+    by_name = path.endswith((".mesh", ".bandwidths", ".placements", ".strategies"))
+    if isinstance(value, dict) and not by_name:
+        return {key for name, item in value.items() for key in json_keys(item, f"{path}.{name}")}
+    return {path}
+
+
+def test_the_json_has_the_keys_of_version_1(config, plan):
+    keys = json_keys(plan(config(), "--mesh", "shard=2"), "plan")
+    keys |= json_keys(library_info(), "info")
+    assert surface.broken(surface.promised("json"), keys) == []

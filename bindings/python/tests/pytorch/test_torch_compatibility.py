@@ -1,0 +1,101 @@
+"""What version 1.0 promised to PyTorch's users: its names, what it saved, and its manual."""
+
+import ast
+import io
+import pickle
+
+from support import TESTS, manual, require, surface
+
+torch = require("torch")
+
+import meshmuon.megatron  # noqa: E402
+import meshmuon.torch  # noqa: E402
+from meshmuon.torch import Attention, BucketConfig, MatrixView, Muon, Sharding  # noqa: E402
+
+SHAPES = {"qkv": (8, 3), "half": (2, 3), "bias": (3,)}
+# The run whose state after two steps is stored. A new optimizer learns all this from that state.
+GROUPS = {
+    "qkv": {
+        "view": MatrixView(sections=(4, 2, 2), query_groups=2),
+        "attention": Attention("qkv_interleaved", query_heads=4, key_heads=2, head_size=1),
+        "options": {"momentum_form": "bias_corrected", "qk_threshold": 50.0},
+        "ns_coefficients": "quintic",
+        "strategy": "owner",
+        "lr": 0.1,
+    },
+    "half": {"adjust_lr_fn": "match_rms_adamw", "momentum": 0.8, "lr": 0.1},
+    "bias": {"betas": (0.8, 0.9), "lr": 0.05},
+}
+
+
+def values(name, seed):
+    dtype = torch.bfloat16 if name == "half" else torch.float32
+    angles = torch.arange(float(torch.Size(SHAPES[name]).numel())).square() + seed
+    return angles.sin().reshape(SHAPES[name]).to(dtype)
+
+
+def make(weights, groups, **options):
+    params = {name: torch.nn.Parameter(weight) for name, weight in weights.items()}
+    described = [{"params": [(name, params[name])], **groups.get(name, {})} for name in SHAPES]
+    described[-1]["algorithm"] = "adamw"
+    return Muon(described, master_weights=True, **options), params
+
+
+def step(optimizer, params, seed):
+    for name, param in params.items():
+        param.grad = values(name, seed)
+    optimizer.step(logits={params["qkv"]: torch.tensor([10.0, 80.0, 20.0, 60.0])})
+
+
+def after_two_steps(**options):
+    optimizer, params = make({name: values(name, 0) for name in SHAPES}, GROUPS, **options)
+    for seed in (1, 2):
+        step(optimizer, params, seed)
+    return optimizer, params
+
+
+def with_tensors(stored):
+    """A tensor is stored as {"dtype": name, "values": nested lists}."""
+    if not isinstance(stored, dict):
+        return stored
+    if stored.keys() == {"dtype", "values"}:
+        return torch.tensor(stored["values"], dtype=getattr(torch, stored["dtype"]))
+    return {key: with_tensors(value) for key, value in stored.items()}
+
+
+def test_the_names_and_signatures_of_version_1_hold():
+    surface.check(meshmuon.torch)
+    surface.check(meshmuon.megatron)
+
+
+def test_a_state_dict_of_version_1_resumes_the_run():
+    stored = with_tensors(ast.literal_eval((TESTS / "version-1/state_dict.txt").read_text()))
+    resumed = make(stored["weights"], {})
+    resumed[0].load_state_dict(stored["state_dict"])
+    unbroken = after_two_steps()
+    for run in (resumed, unbroken):
+        step(*run, seed=3)
+    torch.testing.assert_close(resumed[1], unbroken[1], rtol=1e-4, atol=1e-4)
+    ours, theirs = (optimizer.state_dict() for optimizer, _ in (resumed, unbroken))
+    torch.testing.assert_close(ours["state"], theirs["state"], rtol=1e-4, atol=1e-4)
+    assert ours["param_groups"] == theirs["param_groups"]
+
+
+def test_a_pickled_optimizer_names_only_public_classes():
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            return super().find_class(module, name)
+
+    optimizer, _ = after_two_steps(buckets=[BucketConfig("*")], sharding=Sharding())
+    Recorder(io.BytesIO(pickle.dumps(optimizer))).load()
+    assert {module for module in named if "meshmuon" in module} == {"meshmuon", "meshmuon.torch"}
+
+
+def test_the_manuals_code_runs():
+    names = manual.run_here("pytorch.md")
+    assert [stats.num_updated for stats in names["optimizer"].last_stats] == [
+        len(list(names["model"].parameters()))
+    ]
