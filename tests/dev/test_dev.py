@@ -76,7 +76,7 @@ class Dev(unittest.TestCase):
     def test_a_failed_install_is_reported_and_tried_again(self):
         self.add_installer()
         failed = self.dev("env", INSTALL_FAILS="1")
-        self.assertIn("skipped the julia environment: env/julia.yml did not", failed.stderr)
+        self.assertIn("skipped the julia environment: it did not install", failed.stderr)
         self.assertEqual(failed.stdout, "")
         self.assertIn("export MUON_ENV_JULIA=", self.dev("env").stdout)
         self.assertEqual(len(self.installs()), 2)
@@ -93,6 +93,12 @@ class Dev(unittest.TestCase):
         result = self.dev("env")
         self.assertEqual(result.returncode, 0)
         self.assertIn("skipped the julia environment: none of micromamba", result.stderr)
+
+    def test_without_apt_it_goes_on_and_names_what_it_skipped(self):
+        (self.root / "env" / "abigail.apt").write_text("abigail-tools\n")
+        result = self.dev("env")
+        self.assertEqual(result.returncode, 0)
+        self.assertIn("skipped the abigail environment: it needs apt-get", result.stderr)
 
     def test_in_ci_a_missing_environment_is_a_failure(self):
         result = self.dev("env", CI="true")

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# What every command starts with: strict mode, the project's paths, messages, and the two other
-# libraries of this folder.
+# What every command starts with: strict mode, the project's paths, messages, and the
+# libraries that install and build.
 set -euo pipefail
 
 ROOT="$(cd "$(dirname "${BASH_SOURCE[0]}")/../../.." && pwd)"
@@ -38,5 +38,7 @@ report_skipped() {
 
 # shellcheck source=tools/dev/lib/environments.sh
 source "$ROOT/tools/dev/lib/environments.sh"
+# shellcheck source=tools/dev/lib/apt.sh
+source "$ROOT/tools/dev/lib/apt.sh"
 # shellcheck source=tools/dev/lib/cmake.sh
 source "$ROOT/tools/dev/lib/cmake.sh"

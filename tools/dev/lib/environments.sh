@@ -37,7 +37,9 @@ find_installer() {
 is_current() { cmp -s "$ROOT/env/$2" "$DEV_HOME/$1/.installed-$2"; }
 mark_current() { cp "$ROOT/env/$2" "$DEV_HOME/$1/.installed-$2"; }
 
-needs_packages() { ! is_current "$1" "$1.yml"; }
+needs_packages() { [[ -f "$ROOT/env/$1.yml" ]] && ! is_current "$1" "$1.yml"; }
+
+needs_apt_packages() { [[ -f "$ROOT/env/$1.apt" ]] && ! is_current "$1" "$1.apt"; }
 
 needs_requirements() {
   [[ -f "$ROOT/env/$1.requirements.txt" ]] && ! is_current "$1" "$1.requirements.txt"
@@ -69,6 +71,7 @@ install_environment() (
   mkdir -p "$DEV_HOME" || return 1
   if has flock; then exec 9>"$DEV_HOME/.$1.lock" && flock 9; fi
   if needs_packages "$1"; then install_packages "$1" || return 1; fi
+  if needs_apt_packages "$1"; then install_apt_packages "$1" || return 1; fi
   if needs_requirements "$1"; then install_requirements "$1" || return 1; fi
 )
 
@@ -108,14 +111,18 @@ activate_environment() {
 use_environments() {
   local name
   for name in "$@"; do
-    [[ -f "$ROOT/env/$name.yml" ]] || die "there is no environment '$name' in env/"
+    [[ -f "$ROOT/env/$name.yml" || -f "$ROOT/env/$name.apt" ]] ||
+      die "there is no environment '$name' in env/"
     if [[ "$name" == rust ]] && has cargo; then continue; fi
+    if [[ "$name" == abigail ]] && has abidiff; then continue; fi
     if needs_packages "$name" && ! find_installer >/dev/null; then
       skip "the $name environment" "none of micromamba, mamba and conda is installed"
+    elif needs_apt_packages "$name" && ! has apt-get; then
+      skip "the $name environment" "it needs apt-get; install env/$name.apt's programs yourself"
     elif install_environment "$name"; then
       activate_environment "$name"
     else
-      skip "the $name environment" "env/$name.yml did not install (the reason is above)"
+      skip "the $name environment" "it did not install (the reason is above)"
     fi
   done
 }
@@ -126,7 +133,9 @@ use_all_environments() {
   if [[ -n "${MUON_ENVS+set}" ]]; then
     read -ra names <<<"$MUON_ENVS"
   else
-    for file in "$ROOT"/env/*.yml; do names+=("$(basename "$file" .yml)"); done
+    for file in "$ROOT"/env/*.{yml,apt}; do
+      if [[ -f "$file" ]]; then names+=("$(basename "${file%.*}")"); fi
+    done
   fi
   use_environments ${names[@]+"${names[@]}"}
 }
