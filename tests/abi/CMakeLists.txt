@@ -12,7 +12,15 @@ add_executable(abi_static_client static_client.c)
 target_link_libraries(abi_static_client PRIVATE abi_step_check muon_static)
 set_target_properties(abi_static_client PROPERTIES LINKER_LANGUAGE C)
 add_test(NAME abi.static COMMAND abi_static_client)
-set_tests_properties(abi.dlopen abi.static PROPERTIES TIMEOUT 120 LABELS native)
+
+# LINK_ONLY keeps today's header out of it.
+add_executable(abi_client_1_0 version-1.0/client.c step_check.c)
+target_include_directories(abi_client_1_0 PRIVATE version-1.0)
+target_link_libraries(abi_client_1_0 PRIVATE $<LINK_ONLY:muon> m Threads::Threads)
+add_test(NAME abi.client_1_0 COMMAND abi_client_1_0 "${CMAKE_CURRENT_BINARY_DIR}/checkpoint")
+set_tests_properties(abi.dlopen abi.static abi.client_1_0 PROPERTIES TIMEOUT 120 LABELS native)
+
+muon_add_gtest(abi_struct_growth SOURCES struct_growth_test.cpp LIBRARIES muon_static)
 
 find_package(Python3 3.10 QUIET COMPONENTS Interpreter)
 if(NOT Python3_FOUND)
@@ -29,6 +37,7 @@ endfunction()
 
 add_rule_test(includes test_includes.py Includes)
 add_rule_test(header test_abi.py Header)
+add_rule_test(pinned test_frozen.py Pinned "CC=${CMAKE_C_COMPILER}")
 
 foreach(compiler gcc clang)
   find_program(MUON_ABI_${compiler} ${compiler})
@@ -40,7 +49,19 @@ foreach(compiler gcc clang)
 endforeach()
 
 # A sanitizer brings a runtime of its own.
-if(NOT MUON_SANITIZE)
-  add_rule_test(library test_abi.py Library
-                "LIBRARY=$<TARGET_FILE:muon>" "NM=${CMAKE_NM}" "READELF=${CMAKE_READELF}")
+if(MUON_SANITIZE)
+  return()
+endif()
+add_rule_test(library test_abi.py Library
+              "LIBRARY=$<TARGET_FILE:muon>" "NM=${CMAKE_NM}" "READELF=${CMAKE_READELF}")
+
+find_program(MUON_ABIDIFF abidiff)
+find_program(MUON_ABIDW abidw)
+if(MUON_ABIDIFF AND MUON_ABIDW)
+  # abidiff reads the types from the debugging information of the exported functions.
+  target_compile_options(muon_api PRIVATE -g)
+  add_rule_test(abidiff test_frozen.py Abidiff "ABIDIFF=${MUON_ABIDIFF}" "ABIDW=${MUON_ABIDW}"
+                "CXX=${CMAKE_CXX_COMPILER}" "LIBRARY=$<TARGET_FILE:muon>")
+else()
+  muon_skip_suite(abi.abidiff "abidiff was not found")
 endif()

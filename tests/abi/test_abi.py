@@ -4,12 +4,13 @@ import os
 import re
 import subprocess
 import unittest
-from pathlib import Path
 
-HEADER = Path(__file__).parents[2] / "include" / "muon.h"
-CODE = re.sub(r"/\*.*?\*/", "", HEADER.read_text(), flags=re.DOTALL)
-FUNCTIONS = set(re.findall(r"\b(muon_\w+)\(", CODE))
-STRUCTS = dict(re.findall(r"typedef struct (muon_\w+) \{(.*?)\}", CODE, re.DOTALL))
+import header
+
+HEADER = header.CURRENT
+CODE = header.without_comments(HEADER.read_text())
+FUNCTIONS = set(header.functions(CODE))
+STRUCTS = header.structs(CODE)
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wpadded", "-Wshadow", "-Wundef", "-Werror"]
 
 
@@ -92,6 +93,15 @@ class Library(unittest.TestCase):
     def test_every_export_has_a_version(self):
         for symbol in self.symbols("--defined-only"):
             self.assertRegex(symbol, r"@@MUON_\d+\.\d+$")
+
+    def test_only_the_functions_of_a_release_have_its_version(self):
+        for frozen in header.RELEASES:
+            version = frozen.name.replace("version-", "@@MUON_")
+            released = set(header.functions((frozen / "muon.h").read_text()))
+            stamped = {
+                s.split("@")[0] for s in self.symbols("--defined-only") if s.endswith(version)
+            }
+            self.assertEqual(stamped - released, set(), "these need a new block in muon.map")
 
     def test_its_soname_is_1(self):
         self.assertEqual(self.dynamic_entries("SONAME"), ["libmuon.so.1"])
