@@ -71,6 +71,15 @@ else()
   message(STATUS "Not building the NCCL plugin: ${MUON_NO_NCCL_REASON}")
 endif()
 
+# Where the plugins look for a library that the system's loader does not find.
+if(MUON_RELOCATABLE)
+  set(MUON_CUDA_LIBRARY_DIR /usr/local/cuda/lib64)
+  set(MUON_NCCL_LIBRARY_DIR /usr/local/cuda/lib64)
+else()
+  set(MUON_CUDA_LIBRARY_DIR "${CUDAToolkit_LIBRARY_DIR}")
+  set(MUON_NCCL_LIBRARY_DIR "${MUON_NCCL_INCLUDE_DIR}/../lib")
+endif()
+
 set(MUON_WITH_HOPPER AUTO CACHE STRING "Build the Hopper symmetric product: AUTO, ON or OFF")
 find_path(MUON_CUTLASS_INCLUDE_DIR cutlass/gemm/collective/collective_mma_decl.hpp
           HINTS ENV CUTLASS_ROOT PATH_SUFFIXES include)

@@ -1,5 +1,5 @@
-# What `cmake --install` lays out: the header, the libraries, the plugins, and the files by which
-# CMake and pkg-config find them.
+# What `cmake --install` lays out: the header, the libraries, the plugins, the files by which CMake
+# and pkg-config find them, the examples and the Julia package. Each tool installs itself.
 include(CMakePackageConfigHelpers)
 
 set(package_dir "${CMAKE_INSTALL_LIBDIR}/cmake/meshmuon")
@@ -22,3 +22,11 @@ file(RELATIVE_PATH MUON_PC_TO_PREFIX "${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig"
 configure_file(cmake/meshmuon.pc.in meshmuon.pc @ONLY)
 install(FILES "${PROJECT_BINARY_DIR}/meshmuon.pc"
         DESTINATION "${CMAKE_INSTALL_LIBDIR}/pkgconfig" COMPONENT sdk)
+
+if(MUON_BUILD_EXAMPLES)
+  set(data_dir "${CMAKE_INSTALL_DATADIR}/meshmuon")
+  install(DIRECTORY examples DESTINATION "${data_dir}" COMPONENT sdk PATTERN __pycache__ EXCLUDE)
+  install(DIRECTORY bindings/julia/src bindings/julia/ext
+          DESTINATION "${data_dir}/julia/MeshMuon" COMPONENT sdk)
+  install(FILES bindings/julia/Project.toml DESTINATION "${data_dir}/julia/MeshMuon" COMPONENT sdk)
+endif()

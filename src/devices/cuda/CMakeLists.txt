@@ -9,7 +9,7 @@ add_library(muon_cuda_host OBJECT blas.cpp completion.cpp elementwise.cpp hopper
 target_link_libraries(muon_cuda_support PRIVATE muon_cuda_headers)
 target_link_libraries(muon_cuda_host PRIVATE muon_cuda_headers)
 set_property(SOURCE blas.cpp PROPERTY COMPILE_DEFINITIONS
-             "MUON_CUDA_LIBRARY_DIR=\"${CUDAToolkit_LIBRARY_DIR}\"")
+             "MUON_CUDA_LIBRARY_DIR=\"${MUON_CUDA_LIBRARY_DIR}\"")
 
 muon_add_plugin(cuda)
 target_link_libraries(muon_cuda_plugin PRIVATE muon_cuda_host muon_cuda_support muon_cuda_kernels

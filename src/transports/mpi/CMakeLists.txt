@@ -17,4 +17,6 @@ muon_add_plugin(mpi identity.cpp library.cpp mpi_channel.cpp plugin.cpp staging.
 target_link_libraries(muon_mpi_plugin PRIVATE MPI::MPI_C)
 target_compile_definitions(muon_mpi_plugin PRIVATE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)
 # The installed plugin still finds an MPI that is outside the loader's default paths.
-set_target_properties(muon_mpi_plugin PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+if(NOT MUON_RELOCATABLE)
+  set_target_properties(muon_mpi_plugin PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()

@@ -6,7 +6,7 @@ add_library(muon_nccl_host OBJECT api.cpp borrowed.cpp communicator.cpp plugin.c
 target_link_libraries(muon_nccl_host PRIVATE muon_cuda_headers)
 target_include_directories(muon_nccl_host SYSTEM PRIVATE "${MUON_NCCL_INCLUDE_DIR}")
 set_property(SOURCE api.cpp PROPERTY COMPILE_DEFINITIONS
-             "MUON_NCCL_LIBRARY_DIR=\"${MUON_NCCL_INCLUDE_DIR}/../lib\"")
+             "MUON_NCCL_LIBRARY_DIR=\"${MUON_NCCL_LIBRARY_DIR}\"")
 
 muon_add_plugin(nccl)
 target_link_libraries(muon_nccl_plugin PRIVATE muon_nccl_host muon_cuda_support CUDA::cudart_static)
