@@ -1,4 +1,4 @@
-"""A user's first step, through NumPy and, if it is installed, optax. Prints what the package has."""
+"""A user's first step, through NumPy and, if it is installed, optax."""
 
 import importlib.util
 import json
