@@ -1,6 +1,15 @@
 if(MUON_SANITIZE)
   return()
 endif()
+add_test(NAME binding_versions
+         COMMAND "${CMAKE_COMMAND}" -P "${CMAKE_CURRENT_SOURCE_DIR}/versions.cmake")
+
+# For the Rust and Julia suites. It names no function of libmuon, yet must bring it along.
+add_library(newer_library MODULE newer_library.c)
+target_compile_definitions(newer_library PRIVATE _GNU_SOURCE)
+target_link_options(newer_library PRIVATE LINKER:--no-as-needed)
+target_link_libraries(newer_library PRIVATE muon ${CMAKE_DL_LIBS})
+
 include(../rust/Cargo.cmake)
 find_program(MUON_JULIA julia)
 if(NOT MUON_CARGO OR NOT MUON_JULIA OR NOT TARGET muon_python)

@@ -12,7 +12,7 @@ include(../transports/Mpi.cmake)
 file(GLOB libclang "$ENV{LIBCLANG_PATH}/libclang.so*" /usr/lib/llvm-*/lib/libclang*.so*)
 set(features meshmuon/candle)
 if(MUON_MPI_FLAVOURS AND libclang)
-  string(APPEND features ,meshmuon/mpi)
+  string(APPEND features ,meshmuon/rsmpi)
 endif()
 
 # One set of features and one folder for every run, `./dev lint`'s too, so that candle compiles once.
@@ -44,6 +44,11 @@ muon_add_rust_test(rust "${MUON_CARGO}" test ${workspace} --tests)
 muon_add_rust_test(rust_docs "${MUON_CARGO}" test ${workspace} --doc)
 muon_add_rust_test(rust_example_train "${programs}/examples/train")
 muon_add_rust_test(rust_example_candle "${programs}/examples/candle")
+
+muon_add_rust_test(rust_newer_library "${MUON_CARGO}" test ${workspace} --tests -- --ignored newer_library::)
+set_property(TEST rust_newer_library APPEND PROPERTY ENVIRONMENT
+             "LD_PRELOAD=$<TARGET_FILE:newer_library>")
+set_tests_properties(rust_newer_library PROPERTIES PASS_REGULAR_EXPRESSION "ok. 1 passed")
 
 if(TARGET muon_cuda_on_doubles)
   muon_add_rust_test(rust_cuda "${MUON_CARGO}" test ${workspace} --tests -- --ignored cuda::)

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: new_crate.sh SOURCE_FOLDER BUILD_FOLDER
-# A new crate outside the checkout depends on its git URL, and takes a step with libmuon from each of
-# its sources: the bundled one, pkg-config, and loading at run time.
+# A new crate outside the checkout takes a step with libmuon from each of its sources: the bundled
+# one, through the git URL; then pkg-config and loading at run time, through the packaged crates.
 set -euo pipefail
 source_folder="$1" build_folder="$2"
 scratch="$(mktemp -d)"
@@ -19,7 +19,7 @@ links_libmuon() { [[ "$(readelf --dynamic "$program")" == *libmuon.so* ]]; }
 # The working tree becomes a repository of its own, so that uncommitted changes are tested too.
 git init --quiet --bare "$scratch/meshmuon.git"
 snapshot() { git -C "$source_folder" --git-dir="$scratch/meshmuon.git" --work-tree=. "$@"; }
-snapshot add --all -- CMakeLists.txt bindings/rust cmake include kernels src
+snapshot add --all -- CMakeLists.txt bindings/rust cmake docs/rust.md include kernels src
 snapshot -c user.name=test -c user.email=test@localhost -c commit.gpgsign=false \
   commit --quiet --no-verify --message "Snapshot"
 
@@ -33,23 +33,38 @@ done
 
 cd "$scratch/new-crate"
 cp "$source_folder/tests/rust/new_crate.rs" src/main.rs
-cat >Cargo.toml <<TOML
+depend_on() {
+  cat >Cargo.toml <<TOML
 [package]
 name = "new-crate"
 edition = "2021"
 
-[dependencies]
-meshmuon = { git = "file://$scratch/meshmuon.git" }
-
 [profile.dev]
 debug = false
+
+[dependencies]
+$1
 TOML
+}
 
 # Unoptimised, it compiles quickly, and no inlining hides two classes of the same name.
 echo "The bundled source"
+depend_on "meshmuon = { git = 'file://$scratch/meshmuon.git' }"
 MUON_CMAKE_ARGS="-DCMAKE_BUILD_TYPE=None -DCMAKE_CXX_COMPILER_LAUNCHER=" cargo build --quiet
 if links_libmuon; then fail "the bundled library was not linked statically"; fi
 "$program"
+
+echo "The packaged crates hold the whole source"
+cp -a "$CARGO_HOME"/git/checkouts/meshmuon-*/* "$scratch/checkout"
+"$scratch/checkout/bindings/rust/package.sh" "$scratch/crates"
+for name in meshmuon meshmuon-sys; do
+  mkdir "$scratch/$name"
+  tar -xf "$scratch/crates/$name"-[0-9]*.crate --strip-components=1 --directory "$scratch/$name"
+done
+diff --recursive "$scratch/checkout/bindings/rust/meshmuon-sys/native" "$scratch/meshmuon-sys/native"
+depend_on "meshmuon = { path = '../meshmuon' }
+[patch.crates-io]
+meshmuon-sys = { path = '../meshmuon-sys' }"
 
 echo "An installed library, through pkg-config"
 cmake --install "$build_folder" --prefix "$scratch/prefix" --component sdk >/dev/null
@@ -64,10 +79,3 @@ if links_libmuon; then fail "the library was linked"; fi
 MUON_LIBRARY="$library" "$program"
 message="$(MUON_LIBRARY="$scratch/absent.so" "$program" 2>&1)" && fail "no library, but no error"
 [[ "$message" == *Unavailable*absent.so*MUON_LIBRARY* ]] || fail "an unclear error: $message"
-
-echo "The packaged crate holds the whole source"
-cp -a "$CARGO_HOME"/git/checkouts/meshmuon-*/* "$scratch/checkout"
-cd "$scratch/checkout/bindings/rust"
-cargo package --quiet --allow-dirty --no-verify --exclude-lockfile --package meshmuon-sys
-tar --extract --file "$CARGO_TARGET_DIR"/package/meshmuon-sys-*.crate --directory "$scratch"
-diff --recursive meshmuon-sys/native "$scratch"/meshmuon-sys-*/native

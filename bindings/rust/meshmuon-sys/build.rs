@@ -93,6 +93,11 @@ fn main() {
         let named = variable("MUON_LIB_DIR").map(PathBuf::from);
         named.or_else(|| find_installed(statically))
     };
+    if let Some(folder) = installed.as_ref().filter(|_| statically) {
+        // Cargo copies the archive into the crate, and would not notice an upgrade.
+        let archive = folder.join("libmuon.a");
+        println!("cargo:rerun-if-changed={}", archive.display());
+    }
     let (folder, statically) = match installed {
         Some(folder) => (folder, statically),
         None => (build_bundled(), true),

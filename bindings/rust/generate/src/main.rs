@@ -6,7 +6,8 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::{env, fs};
 
-use bindgen::callbacks::{IntKind, ParseCallbacks};
+use bindgen::callbacks::{AttributeInfo, FieldInfo, IntKind, ParseCallbacks};
+use bindgen::FieldVisibilityKind;
 
 #[derive(Debug)]
 struct Conventions;
@@ -16,9 +17,20 @@ impl ParseCallbacks for Conventions {
         Some(IntKind::I32)
     }
 
+    /// Structs gain fields, so no literal may list them.
+    fn add_attributes(&self, _item: &AttributeInfo<'_>) -> Vec<String> {
+        vec!["#[non_exhaustive]".to_owned()]
+    }
+
+    /// A reserved field may get a name.
+    fn field_visibility(&self, field: FieldInfo<'_>) -> Option<FieldVisibilityKind> {
+        (field.field_name == "reserved").then_some(FieldVisibilityKind::Private)
+    }
+
     /// Drops Doxygen's markup, and line breaks, so that rewrapping a comment changes nothing.
     fn process_comment(&self, comment: &str) -> Option<String> {
         let words = comment
+            .trim_start_matches('<')
             .split_whitespace()
             .map(|word| word.trim_start_matches("::"));
         let text = words.collect::<Vec<_>>().join(" ");

@@ -1,79 +1,79 @@
 // @generated from muon.h by `cargo run -p generate`.
 
-pub const MUON_VERSION_MAJOR: i32 = 0;
-pub const MUON_VERSION_MINOR: i32 = 1;
+pub const MUON_VERSION_MAJOR: i32 = 1;
+pub const MUON_VERSION_MINOR: i32 = 0;
 pub const MUON_VERSION_PATCH: i32 = 0;
-#[doc = "< Ranks in a mesh."]
+#[doc = "Ranks in a mesh."]
 pub const MUON_MAX_RANKS: muon_limits = 65536;
-#[doc = "< Axes of a mesh."]
+#[doc = "Axes of a mesh."]
 pub const MUON_MAX_AXES: muon_limits = 16;
-#[doc = "< Dimensions of a tensor."]
+#[doc = "Dimensions of a tensor."]
 pub const MUON_MAX_DIMS: muon_limits = 8;
-#[doc = "< Parameters, groups or bucket descriptions in an optimizer."]
+#[doc = "Parameters, groups or bucket descriptions in an optimizer."]
 pub const MUON_MAX_PARAMS: muon_limits = 1048576;
-#[doc = "< Matrices in an optimizer."]
+#[doc = "Matrices in an optimizer."]
 pub const MUON_MAX_MATRICES: muon_limits = 4194304;
-#[doc = "< Explicit boxes, sections or heads of one parameter."]
+#[doc = "Explicit boxes, sections or heads of one parameter."]
 pub const MUON_MAX_BOXES: muon_limits = 65536;
-#[doc = "< Bytes in a name or a pattern."]
+#[doc = "Bytes in a name or a pattern."]
 pub const MUON_MAX_NAME: muon_limits = 1024;
-#[doc = "< Newton-Schulz steps, and rows of a coefficient table."]
+#[doc = "Newton-Schulz steps, and rows of a coefficient table."]
 pub const MUON_MAX_NS_STEPS: muon_limits = 64;
-#[doc = "< Size of an NCCL unique id."]
+#[doc = "Size of an NCCL unique id."]
 pub const MUON_NCCL_ID_BYTES: muon_limits = 128;
-#[doc = "Input past a limit is refused at once. A tensor may also have at most 2^44 elements."]
+#[doc = "Input past a limit is refused at once. A tensor may also have at most 2^44 elements, and a mesh 1,024 threads. Later versions may raise a limit."]
 pub type muon_limits = i32;
 #[doc = "The result of a call: one of muon_status_values."]
 pub type muon_status = i32;
-#[doc = "< Success."]
+#[doc = "Success."]
 pub const MUON_OK: muon_status_values = 0;
-#[doc = "< Bad input, on this rank or another. Nothing changed."]
+#[doc = "Bad input, on this rank or another. Nothing changed."]
 pub const MUON_ERROR_INVALID_ARGUMENT: muon_status_values = 1;
-#[doc = "< Ranks disagree about something that they must share."]
+#[doc = "Ranks disagree about something that they must share."]
 pub const MUON_ERROR_MISMATCH: muon_status_values = 2;
-#[doc = "< The call cannot be made now. Nothing changed."]
+#[doc = "The call cannot be made now. Nothing changed."]
 pub const MUON_ERROR_INVALID_STATE: muon_status_values = 3;
-#[doc = "< A plugin, driver or device is missing."]
+#[doc = "It needs a plugin, driver, device or newer library."]
 pub const MUON_ERROR_UNAVAILABLE: muon_status_values = 4;
-#[doc = "< Memory or threads ran out."]
+#[doc = "Memory or threads ran out."]
 pub const MUON_ERROR_OUT_OF_MEMORY: muon_status_values = 5;
-#[doc = "< A peer did not answer in time."]
+#[doc = "A peer did not answer in time."]
 pub const MUON_ERROR_TIMEOUT: muon_status_values = 6;
-#[doc = "< Communication failed, or a peer is gone."]
+#[doc = "Communication failed, or a peer is gone."]
 pub const MUON_ERROR_TRANSPORT: muon_status_values = 7;
-#[doc = "< The device reported an error."]
+#[doc = "The device reported an error."]
 pub const MUON_ERROR_DEVICE: muon_status_values = 8;
-#[doc = "< The mesh was aborted, or a running step was destroyed."]
+#[doc = "The mesh was aborted, or a running step was destroyed."]
 pub const MUON_ERROR_ABORTED: muon_status_values = 9;
-#[doc = "< A file could not be read or written."]
+#[doc = "A file could not be read or written."]
 pub const MUON_ERROR_IO: muon_status_values = 10;
-#[doc = "< A checkpoint is damaged, or has a newer format."]
+#[doc = "A checkpoint is damaged."]
 pub const MUON_ERROR_CORRUPT: muon_status_values = 11;
-#[doc = "< A fault in the library."]
+#[doc = "A fault in the library."]
 pub const MUON_ERROR_INTERNAL: muon_status_values = 12;
 #[doc = "Values of muon_status."]
 pub type muon_status_values = i32;
 #[doc = "An element type: one of muon_dtype_values."]
 pub type muon_dtype = i32;
-#[doc = "< fp32, unless the field says otherwise."]
+#[doc = "fp32, unless the field says otherwise."]
 pub const MUON_DTYPE_DEFAULT: muon_dtype_values = 0;
-#[doc = "< IEEE single precision."]
+#[doc = "IEEE single precision."]
 pub const MUON_DTYPE_F32: muon_dtype_values = 1;
-#[doc = "< bfloat16."]
+#[doc = "bfloat16."]
 pub const MUON_DTYPE_BF16: muon_dtype_values = 2;
-#[doc = "< IEEE half precision."]
+#[doc = "IEEE half precision."]
 pub const MUON_DTYPE_F16: muon_dtype_values = 3;
 #[doc = "Values of muon_dtype."]
 pub type muon_dtype_values = i32;
 #[doc = "What a tensor is to its parameter: one of muon_role_values."]
 pub type muon_role = i32;
-#[doc = "< The weight. Updated in place, unless there is an update tensor."]
+#[doc = "The weight. Updated in place, unless there is an update tensor."]
 pub const MUON_ROLE_WEIGHT: muon_role_values = 0;
-#[doc = "< The gradient. A step only reads it, and skips a parameter without."]
+#[doc = "The gradient. A step only reads it, and skips a parameter without."]
 pub const MUON_ROLE_GRAD: muon_role_values = 1;
-#[doc = "< Muon's momentum, or AdamW's first moment."]
+#[doc = "Muon's momentum, or AdamW's first moment."]
 pub const MUON_ROLE_MOMENTUM: muon_role_values = 2;
-#[doc = "< AdamW's second moment."]
+#[doc = "AdamW's second moment."]
 pub const MUON_ROLE_VARIANCE: muon_role_values = 3;
 #[doc = "The fp32 master weight. An element that no longer rounds to its weight is reset to the weight, so it needs no initial value, and follows a weight that the caller overwrites."]
 pub const MUON_ROLE_MASTER: muon_role_values = 4;
@@ -81,34 +81,35 @@ pub const MUON_ROLE_MASTER: muon_role_values = 4;
 pub const MUON_ROLE_UPDATE: muon_role_values = 5;
 #[doc = "For QK-clip: the largest attention logit of each query head, dense fp32, `[heads]` or `[batch..., heads]`. The maximum over ranks is used; give 0 for a head not seen here."]
 pub const MUON_ROLE_LOGITS: muon_role_values = 6;
-#[doc = "< The unsharded weight that muon_bucket_unshard() writes."]
+#[doc = "The unsharded weight that muon_bucket_unshard() writes."]
 pub const MUON_ROLE_FULL_WEIGHT: muon_role_values = 7;
-#[doc = "< The unsharded gradient that muon_bucket_reduce() reads."]
+#[doc = "The unsharded gradient that muon_bucket_reduce() reads."]
 pub const MUON_ROLE_FULL_GRAD: muon_role_values = 8;
-#[doc = "Values of muon_role. All but the last three have the shape of this rank's shard. Each tensor has its own strides, except that a parameter's momentum, variance and master share theirs."]
+#[doc = "Values of muon_role. Unless stated, a tensor has the shape of this rank's shard. Each has its own strides, except that a parameter's momentum, variance and master share theirs."]
 pub type muon_role_values = i32;
 #[doc = "The caller's memory, on the mesh's device. Calls take an array of these, in any order."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_tensor {
-    #[doc = "< `sizeof(muon_tensor)`."]
+    #[doc = "`sizeof(muon_tensor)`."]
     pub struct_size: u32,
-    #[doc = "< The parameter's index, in the order of its description."]
+    #[doc = "The parameter's index, in the order of its description."]
     pub param: i32,
-    #[doc = "< What the tensor is to that parameter."]
+    #[doc = "What the tensor is to that parameter."]
     pub role: muon_role,
-    #[doc = "< The element type."]
+    #[doc = "The element type."]
     pub dtype: muon_dtype,
-    #[doc = "< The first element. NULL is the same as leaving the tensor out."]
+    #[doc = "The first element. NULL is the same as leaving the tensor out."]
     pub data: *mut ::core::ffi::c_void,
-    #[doc = "< `ndim` sizes, checked against the placement. NULL: as expected."]
+    #[doc = "`ndim` sizes, checked against the placement. NULL: as expected."]
     pub shape: *const i64,
-    #[doc = "< `ndim` strides, of any sign. NULL: dense and row-major."]
+    #[doc = "`ndim` strides, of any sign. NULL: dense and row-major."]
     pub strides: *const i64,
-    #[doc = "< The length of `shape` and `strides`."]
+    #[doc = "The length of `shape` and `strides`."]
     pub ndim: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -129,14 +130,15 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_mesh {
     _unused: [u8; 0],
 }
 #[doc = "Where the arithmetic runs: one of muon_device_values."]
 pub type muon_device = i32;
-#[doc = "< The host."]
+#[doc = "The host."]
 pub const MUON_DEVICE_CPU: muon_device_values = 0;
-#[doc = "< An NVIDIA GPU, through a plugin."]
+#[doc = "An NVIDIA GPU, through a plugin."]
 pub const MUON_DEVICE_CUDA: muon_device_values = 1;
 #[doc = "Values of muon_device."]
 pub type muon_device_values = i32;
@@ -146,27 +148,28 @@ pub type muon_transport = i32;
 pub const MUON_TRANSPORT_THREADS: muon_transport_values = 0;
 #[doc = "`MPI_COMM_WORLD`. MPI is started if need be, and then ended by muon_mesh_shutdown()."]
 pub const MUON_TRANSPORT_MPI_WORLD: muon_transport_values = 1;
-#[doc = "< The communicator in muon_mesh_desc::mpi_comm."]
+#[doc = "The communicator in muon_mesh_desc::mpi_comm."]
 pub const MUON_TRANSPORT_MPI: muon_transport_values = 2;
-#[doc = "< NCCL, from a unique id or a borrowed communicator."]
+#[doc = "NCCL, from a unique id or a borrowed communicator."]
 pub const MUON_TRANSPORT_NCCL: muon_transport_values = 3;
-#[doc = "< The host's own communication; see muon_callbacks."]
+#[doc = "The host's own communication; see muon_callbacks."]
 pub const MUON_TRANSPORT_CALLBACK: muon_transport_values = 4;
 #[doc = "No transport and no device: optimizers can be planned and read, but not stepped."]
 pub const MUON_TRANSPORT_PLAN_ONLY: muon_transport_values = 5;
 #[doc = "Values of muon_transport."]
 pub type muon_transport_values = i32;
-#[doc = "One transfer of an exchange, in host memory."]
+#[doc = "One transfer of an exchange, in host memory. The library gives arrays of it: it never grows."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_message {
-    #[doc = "< `sizeof(muon_message)`, and so the stride of an array."]
+    #[doc = "`sizeof(muon_message)`."]
     pub struct_size: u32,
-    #[doc = "< The other rank, never this one."]
+    #[doc = "The other rank, never this one."]
     pub peer: i32,
-    #[doc = "< The bytes to send, or where to receive them."]
+    #[doc = "The bytes to send, or where to receive them."]
     pub data: *mut ::core::ffi::c_void,
-    #[doc = "< Their number, which is positive and the same at both ends."]
+    #[doc = "Their number, which is positive and the same at both ends."]
     pub bytes: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -183,24 +186,25 @@ const _: () = {
 #[doc = "Transfers that must all be started before any is waited for. The library fills this in."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_exchange {
-    #[doc = "< `sizeof(muon_exchange)`."]
+    #[doc = "`sizeof(muon_exchange)`."]
     pub struct_size: u32,
-    #[doc = "< 0 to 2^30 - 1. Transfers match by peer, tag and order."]
+    #[doc = "0 to 2^30 - 1. Transfers match by peer, tag and order."]
     pub tag: i32,
-    #[doc = "< At most one for each peer."]
+    #[doc = "At most one for each peer."]
     pub sends: *const muon_message,
-    #[doc = "< At most one for each peer."]
+    #[doc = "At most one for each peer."]
     pub receives: *const muon_message,
-    #[doc = "< The length of `sends`."]
+    #[doc = "The length of `sends`."]
     pub num_sends: i32,
-    #[doc = "< The length of `receives`."]
+    #[doc = "The length of `receives`."]
     pub num_receives: i32,
-    #[doc = "< The callback must give up after this long."]
+    #[doc = "The callback must give up after this long."]
     pub timeout_ms: i64,
-    #[doc = "< Where a failing callback may write a message."]
+    #[doc = "Where a failing callback may write a message."]
     pub error: *mut ::core::ffi::c_char,
-    #[doc = "< The bytes at `error`, the terminator included."]
+    #[doc = "The bytes at `error`, the terminator included."]
     pub error_capacity: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -235,21 +239,22 @@ pub type muon_exchange_fn = ::core::option::Option<
 #[doc = "Tells the host something about its `user` pointer."]
 pub type muon_notify_fn =
     ::core::option::Option<unsafe extern "C" fn(user: *mut ::core::ffi::c_void)>;
-#[doc = "The communication that a host framework lends."]
+#[doc = "The communication that a host framework lends. Once muon_mesh_create() has read it, `release` will be called, even if that call then fails."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_callbacks {
-    #[doc = "< `sizeof(muon_callbacks)`."]
+    #[doc = "`sizeof(muon_callbacks)`."]
     pub struct_size: u32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
-    #[doc = "< Passed to each function."]
+    #[doc = "Zero."]
+    reserved: i32,
+    #[doc = "Passed to each function."]
     pub user: *mut ::core::ffi::c_void,
-    #[doc = "< Required."]
+    #[doc = "Required."]
     pub exchange: muon_exchange_fn,
-    #[doc = "< Optional: make running exchanges return. From any thread."]
+    #[doc = "Optional: make running exchanges return. From any thread."]
     pub abort: muon_notify_fn,
-    #[doc = "< Optional: called once, when `user` is no longer needed."]
+    #[doc = "Optional: called once, when `user` is no longer needed."]
     pub release: muon_notify_fn,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -269,15 +274,15 @@ const _: () = {
     ["Offset of field: muon_callbacks::release"]
         [::core::mem::offset_of!(muon_callbacks, release) - 32usize];
 };
-#[doc = "< A skipped step or parameter."]
+#[doc = "A skipped step or parameter."]
 pub const MUON_LOG_WARNING: muon_log_level_values = 1;
-#[doc = "< The plan, and the choice of kernels."]
+#[doc = "The plan, and the choice of kernels."]
 pub const MUON_LOG_INFO: muon_log_level_values = 2;
-#[doc = "< What each step ran, and how long it took."]
+#[doc = "What each step ran, and how long it took."]
 pub const MUON_LOG_DEBUG: muon_log_level_values = 3;
 #[doc = "How much a log line matters. `MUON_LOG=warning`, `info` or `debug` prints to standard error."]
 pub type muon_log_level_values = i32;
-#[doc = "Receives one log line, from any thread. It must not call the library."]
+#[doc = "Receives one log line, from any thread, for as long as the mesh or anything made from it lives. It must not call the library."]
 pub type muon_log_fn = ::core::option::Option<
     unsafe extern "C" fn(
         user: *mut ::core::ffi::c_void,
@@ -288,42 +293,43 @@ pub type muon_log_fn = ::core::option::Option<
 #[doc = "Describes a mesh. The defaults give one rank on the CPU."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_mesh_desc {
-    #[doc = "< `sizeof(muon_mesh_desc)`."]
+    #[doc = "`sizeof(muon_mesh_desc)`."]
     pub struct_size: u32,
-    #[doc = "< 0 for a single rank."]
+    #[doc = "0 for a single rank."]
     pub num_axes: i32,
-    #[doc = "< Distinct names."]
+    #[doc = "Distinct names."]
     pub axis_names: *const *const ::core::ffi::c_char,
-    #[doc = "< With MPI, one may be -1: whatever the communicator leaves."]
+    #[doc = "With MPI, one may be -1: whatever the communicator leaves."]
     pub axis_sizes: *const i32,
     #[doc = "Bytes per second that a rank can send along each axis. NULL or 0: the device's default."]
     pub axis_bandwidths: *const f64,
-    #[doc = "< This rank. MPI and a borrowed NCCL communicator know it already."]
+    #[doc = "This rank. MPI and a borrowed NCCL communicator know it already."]
     pub rank: i32,
-    #[doc = "< The device, or on a plan-only mesh the one to model."]
+    #[doc = "The device, or on a plan-only mesh the one to model."]
     pub device: muon_device,
-    #[doc = "< Which GPU. -1: the calling thread's current one."]
+    #[doc = "Which GPU. -1: the calling thread's current one."]
     pub device_index: i32,
-    #[doc = "< CPU threads. 0: this rank's share of the cores it may use."]
+    #[doc = "CPU threads. 0: this rank's share of the cores it may use."]
     pub num_threads: i32,
-    #[doc = "< How ranks reach each other."]
+    #[doc = "How ranks reach each other."]
     pub transport: muon_transport,
-    #[doc = "< For MUON_TRANSPORT_MPI: `MPI_Comm_c2f(comm)`. Duplicated."]
+    #[doc = "For MUON_TRANSPORT_MPI: `MPI_Comm_c2f(comm)`. Duplicated."]
     pub mpi_comm: i32,
-    #[doc = "< For NCCL: what muon_nccl_unique_id() gave one rank."]
+    #[doc = "For NCCL: what muon_nccl_unique_id() gave one rank."]
     pub nccl_id: *const ::core::ffi::c_void,
-    #[doc = "< For NCCL, instead: an `ncclComm_t` that outlives this call."]
+    #[doc = "For NCCL, instead: an `ncclComm_t` that outlives this call."]
     pub nccl_comm: *mut ::core::ffi::c_void,
-    #[doc = "< For MUON_TRANSPORT_CALLBACK."]
+    #[doc = "For MUON_TRANSPORT_CALLBACK."]
     pub callbacks: *const muon_callbacks,
-    #[doc = "< How long to wait for a peer. 0: ten minutes."]
+    #[doc = "How long to wait for a peer. 0: ten minutes."]
     pub timeout_ms: i64,
-    #[doc = "< A rank's flop/s, for planning. 0: the device's default."]
+    #[doc = "A rank's flop/s, for planning. 0: the device's default."]
     pub flops: f64,
-    #[doc = "< Optional: receives log lines of every level."]
+    #[doc = "Optional: receives log lines of every level."]
     pub log: muon_log_fn,
-    #[doc = "< Passed to `log`."]
+    #[doc = "Passed to `log`."]
     pub log_user: *mut ::core::ffi::c_void,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -370,30 +376,31 @@ const _: () = {
 #[doc = "What a mesh is. Its arrays live as long as the mesh handle."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_mesh_info {
-    #[doc = "< `sizeof(muon_mesh_info)`."]
+    #[doc = "`sizeof(muon_mesh_info)`."]
     pub struct_size: u32,
-    #[doc = "< The length of the three arrays that follow."]
+    #[doc = "The length of the three arrays that follow."]
     pub num_axes: i32,
-    #[doc = "< Each axis's name."]
+    #[doc = "Each axis's name."]
     pub axis_names: *const *const ::core::ffi::c_char,
-    #[doc = "< Each axis's size."]
+    #[doc = "Each axis's size."]
     pub axis_sizes: *const i32,
-    #[doc = "< This rank's place on each axis."]
+    #[doc = "This rank's place on each axis."]
     pub coordinates: *const i32,
-    #[doc = "< For each rank, its number in the mesh first created."]
+    #[doc = "For each rank, its number in the mesh first created."]
     pub root_ranks: *const i32,
-    #[doc = "< This rank, within this mesh."]
+    #[doc = "This rank, within this mesh."]
     pub rank: i32,
-    #[doc = "< The number of ranks."]
+    #[doc = "The number of ranks."]
     pub size: i32,
-    #[doc = "< The device."]
+    #[doc = "The device."]
     pub device: muon_device,
-    #[doc = "< The transport."]
+    #[doc = "The transport."]
     pub transport: muon_transport,
-    #[doc = "< The CPU threads in use."]
+    #[doc = "The CPU threads in use."]
     pub num_threads: i32,
-    #[doc = "< The GPU in use, or 0."]
+    #[doc = "The GPU in use, or 0."]
     pub device_index: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -425,13 +432,13 @@ const _: () = {
     ["Offset of field: muon_mesh_info::device_index"]
         [::core::mem::offset_of!(muon_mesh_info, device_index) - 60usize];
 };
-#[doc = "< Every rank of the axis holds the same elements."]
+#[doc = "Every rank of the axis holds the same elements."]
 pub const MUON_PLACEMENT_REPLICATE: muon_placement_values = 0;
 #[doc = "Dimension `dim` is cut into chunks of the rounded-up size; the last may be short or empty."]
 pub const MUON_PLACEMENT_SHARD: muon_placement_values = 1;
 #[doc = "Dimension `dim` is cut into `split_factor` parts, each is sharded, and a rank joins its chunks. This is FSDP on a dimension that a later axis shards too."]
 pub const MUON_PLACEMENT_STRIDED_SHARD: muon_placement_values = 2;
-#[doc = "< Rank `owner` of the axis holds everything, the others nothing."]
+#[doc = "Rank `owner` of the axis holds everything, the others nothing."]
 pub const MUON_PLACEMENT_OWNED: muon_placement_values = 3;
 #[doc = "What the other axes leave is flattened row-major, and rank `i` of the axis holds elements `cuts[i]` to `cuts[i + 1]`, as a 1-D tensor. At most one axis can be flat."]
 pub const MUON_PLACEMENT_FLAT: muon_placement_values = 4;
@@ -440,20 +447,21 @@ pub type muon_placement_values = i32;
 #[doc = "How one mesh axis divides a tensor. Axes apply in order, each to what the earlier ones left."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_placement {
-    #[doc = "< `sizeof(muon_placement)`."]
+    #[doc = "`sizeof(muon_placement)`."]
     pub struct_size: u32,
-    #[doc = "< One of muon_placement_values."]
+    #[doc = "One of muon_placement_values."]
     pub kind: i32,
-    #[doc = "< The dimension to shard. A negative one counts from the end."]
+    #[doc = "The dimension to shard. A negative one counts from the end."]
     pub dim: i32,
-    #[doc = "< For a strided shard."]
+    #[doc = "For a strided shard."]
     pub split_factor: i32,
-    #[doc = "< For an owned tensor: a coordinate on this axis."]
+    #[doc = "For an owned tensor: a coordinate on this axis."]
     pub owner: i32,
-    #[doc = "< For a flat range: the axis's size plus one."]
+    #[doc = "For a flat range: the axis's size plus one."]
     pub num_cuts: i32,
-    #[doc = "< For a flat range: ascending, from 0 to the number of elements."]
+    #[doc = "For a flat range: ascending, from 0 to the number of elements."]
     pub cuts: *const i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -474,19 +482,20 @@ const _: () = {
     ["Offset of field: muon_placement::cuts"]
         [::core::mem::offset_of!(muon_placement, cuts) - 24usize];
 };
-#[doc = "A block of the global tensor that one rank holds."]
+#[doc = "A block of the tensor that one rank holds. The library gives arrays of it: it never grows."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_box {
-    #[doc = "< `sizeof(muon_box)`."]
+    #[doc = "`sizeof(muon_box)`."]
     pub struct_size: u32,
-    #[doc = "< The holder, within the parameter's mesh."]
+    #[doc = "The holder, within the parameter's mesh."]
     pub rank: i32,
-    #[doc = "< Its first index in the global tensor, for each dimension."]
+    #[doc = "Its first index in the global tensor, for each dimension."]
     pub origin: *const i64,
-    #[doc = "< Its size in each dimension."]
+    #[doc = "Its size in each dimension."]
     pub extent: *const i64,
-    #[doc = "< Its first index in the rank's local tensor. NULL: zeros."]
+    #[doc = "Its first index in the rank's local tensor. NULL: zeros."]
     pub local_origin: *const i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -504,31 +513,32 @@ const _: () = {
 #[doc = "Which matrices a tensor holds. Negative axes count from the end. Axes left unnamed become batch axes if outputs and inputs are both given, and otherwise whichever of the two is not. If neither is, the first one left is the output. A 3-D tensor must name some axis."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_view {
-    #[doc = "< `sizeof(muon_view)`."]
+    #[doc = "`sizeof(muon_view)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `batch_axes`."]
+    #[doc = "The length of `batch_axes`."]
     pub num_batch_axes: i32,
-    #[doc = "< The length of `output_axes`."]
+    #[doc = "The length of `output_axes`."]
     pub num_output_axes: i32,
-    #[doc = "< The length of `input_axes`."]
+    #[doc = "The length of `input_axes`."]
     pub num_input_axes: i32,
-    #[doc = "< Each index along these is a separate matrix."]
+    #[doc = "Each index along these is a separate matrix."]
     pub batch_axes: *const i32,
-    #[doc = "< Flattened, in this order, into the rows."]
+    #[doc = "Flattened, in this order, into the rows."]
     pub output_axes: *const i32,
-    #[doc = "< Flattened, in this order, into the columns."]
+    #[doc = "Flattened, in this order, into the columns."]
     pub input_axes: *const i32,
-    #[doc = "< Cuts the rows into matrices of these heights, as for fused QKV."]
+    #[doc = "Cuts the rows into matrices of these heights, as for fused QKV."]
     pub sections: *const i64,
-    #[doc = "< The length of `sections`."]
+    #[doc = "The length of `sections`."]
     pub num_sections: i32,
     #[doc = "With sections: the rows are this many query groups, each with an equal share of every section. A section's shares form one matrix. 0 or 1: not interleaved."]
-    pub groups: i32,
-    #[doc = "< Instead of sections: cuts the rows into this many equal matrices."]
+    pub query_groups: i32,
+    #[doc = "Instead of sections: cuts the rows into this many equal matrices."]
     pub heads: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -552,34 +562,36 @@ const _: () = {
         [::core::mem::offset_of!(muon_view, sections) - 40usize];
     ["Offset of field: muon_view::num_sections"]
         [::core::mem::offset_of!(muon_view, num_sections) - 48usize];
-    ["Offset of field: muon_view::groups"][::core::mem::offset_of!(muon_view, groups) - 52usize];
+    ["Offset of field: muon_view::query_groups"]
+        [::core::mem::offset_of!(muon_view, query_groups) - 52usize];
     ["Offset of field: muon_view::heads"][::core::mem::offset_of!(muon_view, heads) - 56usize];
     ["Offset of field: muon_view::reserved"]
         [::core::mem::offset_of!(muon_view, reserved) - 60usize];
 };
-#[doc = "< The query heads."]
+#[doc = "The query heads."]
 pub const MUON_ATTENTION_Q: muon_attention_values = 0;
-#[doc = "< The key heads."]
+#[doc = "The key heads."]
 pub const MUON_ATTENTION_K: muon_attention_values = 1;
-#[doc = "< All query heads, all key heads, then any other rows."]
+#[doc = "All query heads, all key heads, then any other rows."]
 pub const MUON_ATTENTION_QKV: muon_attention_values = 2;
-#[doc = "< For each key head: its query heads, itself, other rows."]
+#[doc = "For each key head: its query heads, itself, other rows."]
 pub const MUON_ATTENTION_QKV_INTERLEAVED: muon_attention_values = 3;
-#[doc = "Values of muon_attention::rows."]
+#[doc = "Values of muon_attention::kind: what the output rows hold."]
 pub type muon_attention_values = i32;
 #[doc = "Which attention heads a weight's or bias's output rows belong to, for QK-clip."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_attention {
-    #[doc = "< `sizeof(muon_attention)`."]
+    #[doc = "`sizeof(muon_attention)`."]
     pub struct_size: u32,
-    #[doc = "< One of muon_attention_values."]
-    pub rows: i32,
-    #[doc = "< The number of query heads."]
+    #[doc = "One of muon_attention_values."]
+    pub kind: i32,
+    #[doc = "The number of query heads."]
     pub query_heads: i32,
-    #[doc = "< The number of key heads. 0: the same."]
+    #[doc = "The number of key heads. 0: the same."]
     pub key_heads: i32,
-    #[doc = "< The rows of one head."]
+    #[doc = "The rows of one head."]
     pub head_size: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -588,8 +600,8 @@ const _: () = {
     ["Alignment of muon_attention"][::core::mem::align_of::<muon_attention>() - 8usize];
     ["Offset of field: muon_attention::struct_size"]
         [::core::mem::offset_of!(muon_attention, struct_size) - 0usize];
-    ["Offset of field: muon_attention::rows"]
-        [::core::mem::offset_of!(muon_attention, rows) - 4usize];
+    ["Offset of field: muon_attention::kind"]
+        [::core::mem::offset_of!(muon_attention, kind) - 4usize];
     ["Offset of field: muon_attention::query_heads"]
         [::core::mem::offset_of!(muon_attention, query_heads) - 8usize];
     ["Offset of field: muon_attention::key_heads"]
@@ -599,63 +611,64 @@ const _: () = {
 };
 #[doc = "How a matrix reaches Newton-Schulz: one of muon_strategy_values."]
 pub type muon_strategy = i32;
-#[doc = "< Request: one owner, but repeat the work across slow links."]
+#[doc = "Request: one owner, but repeat the work across slow links."]
 pub const MUON_STRATEGY_AUTO: muon_strategy_values = 0;
-#[doc = "< Reported only: one rank holds it whole, and nothing moves."]
+#[doc = "Reported only: one rank holds it whole, and nothing moves."]
 pub const MUON_STRATEGY_LOCAL: muon_strategy_values = 1;
-#[doc = "< It goes to one owner and back. As a request: never repeat work."]
+#[doc = "It goes to one owner and back. As a request: never repeat work."]
 pub const MUON_STRATEGY_OWNER: muon_strategy_values = 2;
-#[doc = "< Reported only: the result also goes to replicas."]
+#[doc = "Reported only: the result also goes to replicas."]
 pub const MUON_STRATEGY_OWNER_ACROSS_REPLICAS: muon_strategy_values = 3;
 #[doc = "Several ranks orthogonalise it. As a request: every holder gathers it and does so."]
 pub const MUON_STRATEGY_DUPLICATED: muon_strategy_values = 4;
 #[doc = "It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. It needs Frobenius preconditioning, no `adaptive`, and equally many replicas of each shard."]
 pub const MUON_STRATEGY_DISTRIBUTED_GRAM: muon_strategy_values = 5;
-#[doc = "< Each shard is its own matrix. This changes the result."]
+#[doc = "Each shard is its own matrix. This changes the result."]
 pub const MUON_STRATEGY_BLOCKWISE: muon_strategy_values = 6;
 #[doc = "Values of muon_strategy."]
 pub type muon_strategy_values = i32;
-#[doc = "< Local tensors may be larger than the shard at their start."]
+#[doc = "Local tensors may extend past the end of the shard."]
 pub const MUON_PARAM_PADDED: muon_param_flags = 1;
-#[doc = "< The caller passes the state tensors, zeroed at first."]
+#[doc = "The caller passes the state tensors, zeroed at first."]
 pub const MUON_PARAM_CALLER_STATE: muon_param_flags = 2;
-#[doc = "< Keep an fp32 copy of the weight as part of the state."]
+#[doc = "Keep an fp32 copy of the weight as part of the state."]
 pub const MUON_PARAM_MASTER_WEIGHTS: muon_param_flags = 4;
 #[doc = "Bits of muon_param_desc::flags."]
 pub type muon_param_flags = i32;
 #[doc = "Describes a parameter. Every rank gives the same description."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_param_desc {
-    #[doc = "< `sizeof(muon_param_desc)`."]
+    #[doc = "`sizeof(muon_param_desc)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `shape`."]
+    #[doc = "The length of `shape`."]
     pub ndim: i32,
-    #[doc = "< Unique, in UTF-8. Keys checkpoints and bucket patterns."]
+    #[doc = "Unique, in UTF-8. Keys checkpoints and bucket patterns."]
     pub name: *const ::core::ffi::c_char,
-    #[doc = "< The global logical shape, without padding."]
+    #[doc = "The global logical shape, without padding."]
     pub shape: *const i64,
     #[doc = "Its mesh: a relative of the optimizer's, within its ranks. NULL: the optimizer's. The parameter is replicated along the axes that a sub-mesh leaves out."]
     pub mesh: *const muon_mesh,
-    #[doc = "< One for each axis of the mesh. NULL: replicated."]
+    #[doc = "One for each axis of the mesh. NULL: replicated."]
     pub placements: *const muon_placement,
     #[doc = "Instead of placements: every rank's boxes. Two ranks hold the same boxes or disjoint ones."]
     pub boxes: *const muon_box,
-    #[doc = "< The length of `placements`."]
+    #[doc = "The length of `placements`."]
     pub num_placements: i32,
-    #[doc = "< The length of `boxes`."]
+    #[doc = "The length of `boxes`."]
     pub num_boxes: i32,
-    #[doc = "< NULL: the default view."]
+    #[doc = "NULL: the default view."]
     pub view: *const muon_view,
-    #[doc = "< Optional: takes part in QK-clip."]
+    #[doc = "Optional: takes part in QK-clip."]
     pub attention: *const muon_attention,
-    #[doc = "< The index of its group."]
+    #[doc = "The index of its group."]
     pub group: i32,
-    #[doc = "< The type of the moments that the library allocates."]
+    #[doc = "The type of the moments that the library allocates."]
     pub state_dtype: muon_dtype,
-    #[doc = "< Overrides its bucket's."]
+    #[doc = "Unless automatic, it overrides its bucket's."]
     pub strategy: muon_strategy,
-    #[doc = "< Any of muon_param_flags."]
+    #[doc = "Any of muon_param_flags."]
     pub flags: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -693,134 +706,135 @@ const _: () = {
     ["Offset of field: muon_param_desc::flags"]
         [::core::mem::offset_of!(muon_param_desc, flags) - 84usize];
 };
-#[doc = "< Orthogonalised momentum, for matrices."]
+#[doc = "Orthogonalised momentum, for matrices."]
 pub const MUON_ALGORITHM_MUON: muon_algorithm_values = 0;
-#[doc = "< AdamW, for everything else."]
+#[doc = "AdamW, for everything else."]
 pub const MUON_ALGORITHM_ADAMW: muon_algorithm_values = 1;
 #[doc = "Values of muon_group_desc::algorithm."]
 pub type muon_algorithm_values = i32;
-#[doc = "< M = mu M + (1 - mu) G."]
+#[doc = "M = mu M + (1 - mu) G."]
 pub const MUON_MOMENTUM_EMA: muon_momentum_values = 0;
-#[doc = "< M = mu M + G."]
+#[doc = "M = mu M + G."]
 pub const MUON_MOMENTUM_SUM: muon_momentum_values = 1;
-#[doc = "< The EMA, divided by 1 - mu^t where it is used."]
+#[doc = "The EMA, divided by 1 - mu^t where it is used."]
 pub const MUON_MOMENTUM_BIAS_CORRECTED: muon_momentum_values = 2;
 #[doc = "Values of muon_group_desc::momentum_form."]
 pub type muon_momentum_values = i32;
-#[doc = "< Divide by max(norm, eps)."]
+#[doc = "Divide by max(norm, eps)."]
 pub const MUON_NORM_MAX: muon_norm_values = 0;
-#[doc = "< Divide by norm + eps."]
+#[doc = "Divide by norm + eps."]
 pub const MUON_NORM_ADD: muon_norm_values = 1;
-#[doc = "Values of muon_group_desc::norm."]
+#[doc = "Values of muon_group_desc::norm: how `eps` guards the division of U by its norm."]
 pub type muon_norm_values = i32;
-#[doc = "< sqrt(max(1, r / c))."]
+#[doc = "sqrt(max(1, r / c))."]
 pub const MUON_SCALE_SHAPE: muon_scale_values = 0;
-#[doc = "< sqrt(max(r, c)). Times 0.2, it matches AdamW's RMS."]
+#[doc = "sqrt(max(r, c)). Times 0.2, it matches AdamW's RMS."]
 pub const MUON_SCALE_LONG_SIDE: muon_scale_values = 1;
-#[doc = "< sqrt(r / c)."]
+#[doc = "sqrt(r / c)."]
 pub const MUON_SCALE_RATIO: muon_scale_values = 2;
-#[doc = "< 1."]
+#[doc = "1."]
 pub const MUON_SCALE_NONE: muon_scale_values = 3;
-#[doc = "Values of muon_group_desc::scale."]
+#[doc = "Values of muon_group_desc::scale: what multiplies an orthogonalised matrix."]
 pub type muon_scale_values = i32;
-#[doc = "< W shrinks by lr * weight_decay."]
+#[doc = "W shrinks by lr * weight_decay."]
 pub const MUON_DECAY_DECOUPLED: muon_decay_values = 0;
-#[doc = "< W shrinks by lr * scale * weight_decay."]
+#[doc = "W shrinks by lr * scale * weight_decay."]
 pub const MUON_DECAY_DECOUPLED_SCALED: muon_decay_values = 1;
-#[doc = "< weight_decay * W is added to the gradient."]
+#[doc = "weight_decay * W is added to the gradient."]
 pub const MUON_DECAY_L2: muon_decay_values = 2;
 #[doc = "Values of muon_group_desc::decay."]
 pub type muon_decay_values = i32;
-#[doc = "< By its Frobenius norm."]
+#[doc = "By its Frobenius norm."]
 pub const MUON_PRECONDITION_FROBENIUS: muon_preconditioning_values = 0;
-#[doc = "< By its largest singular value."]
+#[doc = "By its largest singular value."]
 pub const MUON_PRECONDITION_SPECTRAL: muon_preconditioning_values = 1;
-#[doc = "< Each row by the root of its Gram row's absolute sum."]
+#[doc = "Each row by the root of its Gram row's absolute sum."]
 pub const MUON_PRECONDITION_AOL: muon_preconditioning_values = 2;
-#[doc = "< By the root of its Gram matrix's Frobenius norm."]
+#[doc = "By the root of its Gram matrix's Frobenius norm."]
 pub const MUON_PRECONDITION_SCHATTEN: muon_preconditioning_values = 3;
 #[doc = "Values of muon_group_desc::preconditioning: how U is scaled before the first step."]
 pub type muon_preconditioning_values = i32;
-#[doc = "< (3.4445, -4.7750, 2.0315) at every step."]
+#[doc = "(3.4445, -4.7750, 2.0315) at every step."]
 pub const MUON_TABLE_JORDAN: muon_table_values = 0;
-#[doc = "< Five rows, which cycle."]
+#[doc = "Five rows, which cycle."]
 pub const MUON_TABLE_QUINTIC: muon_table_values = 1;
-#[doc = "< Eight rows at safety factor 1.01; the last repeats."]
+#[doc = "Eight rows at safety factor 1.01; the last repeats."]
 pub const MUON_TABLE_POLAR_EXPRESS: muon_table_values = 2;
-#[doc = "< Jordan eight times, then (2, -1.5, 0.5)."]
+#[doc = "Jordan eight times, then (2, -1.5, 0.5)."]
 pub const MUON_TABLE_DEEPSEEK_V4: muon_table_values = 3;
-#[doc = "< The rows in muon_group_desc::coefficients, which cycle."]
+#[doc = "The rows in muon_group_desc::coefficients, which cycle."]
 pub const MUON_TABLE_CUSTOM: muon_table_values = 4;
-#[doc = "Values of muon_group_desc::table."]
+#[doc = "Values of muon_group_desc::table: the coefficients (a, b, c) of each Newton-Schulz step."]
 pub type muon_table_values = i32;
-#[doc = "< The Gram form, restarted as the table and the precision require."]
-pub const MUON_FORM_AUTO: muon_form_values = 0;
-#[doc = "< The standard iteration."]
-pub const MUON_FORM_STANDARD: muon_form_values = 1;
-#[doc = "Values of muon_group_desc::form."]
-pub type muon_form_values = i32;
-#[doc = "< torch.optim.Muon and torchtitan."]
+#[doc = "The Gram form, restarted as the table and the precision require."]
+pub const MUON_NS_FORM_AUTO: muon_ns_form_values = 0;
+#[doc = "The standard iteration."]
+pub const MUON_NS_FORM_STANDARD: muon_ns_form_values = 1;
+#[doc = "Values of muon_group_desc::ns_form: how Newton-Schulz is evaluated. They agree to rounding."]
+pub type muon_ns_form_values = i32;
+#[doc = "torch.optim.Muon and torchtitan."]
 pub const MUON_PRESET_TORCH: muon_preset_values = 0;
-#[doc = "< optax and MaxText."]
+#[doc = "optax and MaxText."]
 pub const MUON_PRESET_OPTAX: muon_preset_values = 1;
-#[doc = "< Megatron Core and Primus."]
+#[doc = "Megatron Core and Primus."]
 pub const MUON_PRESET_MEGATRON: muon_preset_values = 2;
-#[doc = "< Motif's Parallel Muon."]
+#[doc = "Motif's Parallel Muon."]
 pub const MUON_PRESET_MOTIF: muon_preset_values = 3;
-#[doc = "< torch.optim.AdamW."]
+#[doc = "torch.optim.AdamW."]
 pub const MUON_PRESET_ADAMW: muon_preset_values = 4;
 #[doc = "Arguments of muon_group_desc_init_preset()."]
 pub type muon_preset_values = i32;
-#[doc = "The hyperparameters of some parameters. Every rank gives the same values."]
+#[doc = "The hyperparameters of some parameters. Every rank gives the same values. Zero is not their default: start from muon_group_desc_init(), or for AdamW from MUON_PRESET_ADAMW."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_group_desc {
-    #[doc = "< `sizeof(muon_group_desc)`."]
+    #[doc = "`sizeof(muon_group_desc)`."]
     pub struct_size: u32,
-    #[doc = "< One of muon_algorithm_values. It cannot change later."]
+    #[doc = "One of muon_algorithm_values. It cannot change later."]
     pub algorithm: i32,
-    #[doc = "< The learning rate."]
+    #[doc = "The learning rate."]
     pub lr: f64,
-    #[doc = "< See `decay`."]
+    #[doc = "See `decay`."]
     pub weight_decay: f64,
-    #[doc = "< mu, or AdamW's beta1."]
+    #[doc = "mu, or AdamW's beta1."]
     pub momentum: f64,
-    #[doc = "< AdamW's beta2."]
+    #[doc = "AdamW's beta2."]
     pub beta2: f64,
-    #[doc = "< For Muon's norm, or AdamW's denominator."]
+    #[doc = "For Muon's norm, or AdamW's denominator."]
     pub eps: f64,
-    #[doc = "< Multiplies `scale`."]
+    #[doc = "Multiplies `scale`."]
     pub scale_factor: f64,
-    #[doc = "< QK-clip's largest allowed logit. 0: no clipping."]
+    #[doc = "QK-clip's largest allowed logit. 0: no clipping."]
     pub qk_threshold: f64,
-    #[doc = "< Maps each row to (a / s, b / s^3, c / s^5). 0: none."]
+    #[doc = "Maps each row to (a / s, b / s^3, c / s^5). 0: none."]
     pub safety_factor: f64,
-    #[doc = "< For MUON_TABLE_CUSTOM: a, b, c for each row."]
+    #[doc = "For MUON_TABLE_CUSTOM: a, b, c for each row."]
     pub coefficients: *const f64,
-    #[doc = "< The number of those rows."]
+    #[doc = "The number of those rows."]
     pub num_coefficient_rows: i32,
-    #[doc = "< One of muon_table_values."]
+    #[doc = "One of muon_table_values."]
     pub table: i32,
-    #[doc = "< Newton-Schulz steps."]
-    pub steps: i32,
-    #[doc = "< Non-zero: Nesterov momentum, for AdamW too."]
+    #[doc = "Newton-Schulz steps."]
+    pub ns_steps: i32,
+    #[doc = "Non-zero: Nesterov momentum, for AdamW too."]
     pub nesterov: i32,
-    #[doc = "< One of muon_momentum_values."]
+    #[doc = "One of muon_momentum_values."]
     pub momentum_form: i32,
-    #[doc = "< One of muon_norm_values."]
+    #[doc = "One of muon_norm_values."]
     pub norm: i32,
-    #[doc = "< One of muon_scale_values."]
+    #[doc = "One of muon_scale_values."]
     pub scale: i32,
-    #[doc = "< One of muon_decay_values."]
+    #[doc = "One of muon_decay_values."]
     pub decay: i32,
-    #[doc = "< One of muon_preconditioning_values."]
+    #[doc = "One of muon_preconditioning_values."]
     pub preconditioning: i32,
-    #[doc = "< Non-zero: multiply the result by its inner product with U."]
+    #[doc = "Non-zero: multiply the result by its inner product with U."]
     pub adaptive: i32,
-    #[doc = "< One of muon_form_values."]
-    pub form: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "One of muon_ns_form_values."]
+    pub ns_form: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -851,8 +865,8 @@ const _: () = {
         [::core::mem::offset_of!(muon_group_desc, num_coefficient_rows) - 80usize];
     ["Offset of field: muon_group_desc::table"]
         [::core::mem::offset_of!(muon_group_desc, table) - 84usize];
-    ["Offset of field: muon_group_desc::steps"]
-        [::core::mem::offset_of!(muon_group_desc, steps) - 88usize];
+    ["Offset of field: muon_group_desc::ns_steps"]
+        [::core::mem::offset_of!(muon_group_desc, ns_steps) - 88usize];
     ["Offset of field: muon_group_desc::nesterov"]
         [::core::mem::offset_of!(muon_group_desc, nesterov) - 92usize];
     ["Offset of field: muon_group_desc::momentum_form"]
@@ -867,26 +881,27 @@ const _: () = {
         [::core::mem::offset_of!(muon_group_desc, preconditioning) - 112usize];
     ["Offset of field: muon_group_desc::adaptive"]
         [::core::mem::offset_of!(muon_group_desc, adaptive) - 116usize];
-    ["Offset of field: muon_group_desc::form"]
-        [::core::mem::offset_of!(muon_group_desc, form) - 120usize];
+    ["Offset of field: muon_group_desc::ns_form"]
+        [::core::mem::offset_of!(muon_group_desc, ns_form) - 120usize];
     ["Offset of field: muon_group_desc::reserved"]
         [::core::mem::offset_of!(muon_group_desc, reserved) - 124usize];
 };
-#[doc = "Describes a call of muon_orthogonalize()."]
+#[doc = "Describes a call of muon_orthogonalize(). The tensors' `param` and `role` are not used."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_orthogonalize_desc {
-    #[doc = "< `sizeof(muon_orthogonalize_desc)`."]
+    #[doc = "`sizeof(muon_orthogonalize_desc)`."]
     pub struct_size: u32,
-    #[doc = "< As in muon_optimizer_desc."]
+    #[doc = "As in muon_optimizer_desc."]
     pub precision: muon_dtype,
-    #[doc = "< `[batch..., rows, columns]`; its shape is required."]
+    #[doc = "`[batch..., rows, columns]`; its shape is required."]
     pub input: *const muon_tensor,
-    #[doc = "< The same shape. It may be the input itself."]
+    #[doc = "The same shape. It may be the input itself."]
     pub output: *const muon_tensor,
-    #[doc = "< Only the Newton-Schulz options count. NULL: the defaults."]
+    #[doc = "Only the Newton-Schulz options count. NULL: the defaults."]
     pub group: *const muon_group_desc,
-    #[doc = "< On CUDA: the `cudaStream_t` to order the work on."]
+    #[doc = "On CUDA: the `cudaStream_t` to order the work on."]
     pub stream: *mut ::core::ffi::c_void,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -910,41 +925,43 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_optimizer {
     _unused: [u8; 0],
 }
-#[doc = "< Costliest first, each to the least-loaded rank."]
+#[doc = "Costliest first, each to the least-loaded rank."]
 pub const MUON_OWNERS_BALANCED: muon_owner_policy_values = 0;
-#[doc = "< Costliest first, to each rank in turn."]
+#[doc = "Costliest first, to each rank in turn."]
 pub const MUON_OWNERS_ROUND_ROBIN: muon_owner_policy_values = 1;
 #[doc = "How owners are chosen. A matrix that only one rank holds always stays there."]
 pub type muon_owner_policy_values = i32;
 #[doc = "Describes a bucket by names alone, so it can be written before the model is parallelised. If any is given, each Muon parameter must match exactly one, and an AdamW parameter at most one. Parameters that resolve to different meshes form separate buckets."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_bucket_desc {
-    #[doc = "< `sizeof(muon_bucket_desc)`."]
+    #[doc = "`sizeof(muon_bucket_desc)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `patterns`, and of `owners`."]
+    #[doc = "The length of `patterns`, and of `owners`."]
     pub num_patterns: i32,
-    #[doc = "< For messages and the plan. Optional."]
+    #[doc = "For messages and the plan. Optional."]
     pub name: *const ::core::ffi::c_char,
-    #[doc = "< Case-sensitive globs (`*`, `?`, `[a-z]`, `[!a-z]`) of names."]
+    #[doc = "Case-sensitive globs (`*`, `?`, `[a-z]`, `[!a-z]`) of names."]
     pub patterns: *const *const ::core::ffi::c_char,
     #[doc = "Optional: for each pattern, its parameters' owner within the bucket's mesh, or -1."]
     pub owners: *const i32,
-    #[doc = "< The bucket's mesh, among each parameter's axes."]
+    #[doc = "The bucket's mesh, among each parameter's axes."]
     pub axis_names: *const *const ::core::ffi::c_char,
-    #[doc = "< The length of `axis_names`. 0: the parameter's own mesh."]
+    #[doc = "The length of `axis_names`. 0: the parameter's own mesh."]
     pub num_axes: i32,
-    #[doc = "< One of muon_owner_policy_values."]
+    #[doc = "One of muon_owner_policy_values."]
     pub owner_policy: i32,
-    #[doc = "< Split it so that a rank owns about this much of each. 0: don't."]
+    #[doc = "Split it so that a rank owns about this much of each. 0: don't."]
     pub max_bytes: i64,
-    #[doc = "< The strategy to request."]
+    #[doc = "The strategy to request."]
     pub strategy: muon_strategy,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -973,42 +990,43 @@ const _: () = {
     ["Offset of field: muon_bucket_desc::reserved"]
         [::core::mem::offset_of!(muon_bucket_desc, reserved) - 60usize];
 };
-#[doc = "< The caller calls muon_optimizer_set_workspace()."]
+#[doc = "The caller calls muon_optimizer_set_workspace()."]
 pub const MUON_OPTIMIZER_CALLER_WORKSPACE: muon_optimizer_flags = 1;
-#[doc = "< Never choose kernels by timing them."]
+#[doc = "Never choose kernels by timing them."]
 pub const MUON_OPTIMIZER_DETERMINISTIC: muon_optimizer_flags = 2;
 #[doc = "Bits of muon_optimizer_desc::flags."]
 pub type muon_optimizer_flags = i32;
 #[doc = "Describes an optimizer. Every rank gives the same description."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_optimizer_desc {
-    #[doc = "< `sizeof(muon_optimizer_desc)`."]
+    #[doc = "`sizeof(muon_optimizer_desc)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `params`."]
+    #[doc = "The length of `params`."]
     pub num_params: i32,
-    #[doc = "< The length of `groups`."]
+    #[doc = "The length of `groups`."]
     pub num_groups: i32,
-    #[doc = "< The length of `buckets`."]
+    #[doc = "The length of `buckets`."]
     pub num_buckets: i32,
-    #[doc = "< The parameters, best in the order of the forward pass."]
+    #[doc = "The parameters, best in the order of the forward pass."]
     pub params: *const muon_param_desc,
-    #[doc = "< The groups. None: one default group."]
+    #[doc = "The groups. None: one default group."]
     pub groups: *const muon_group_desc,
-    #[doc = "< The buckets, in the order they run. None: automatic."]
+    #[doc = "The buckets, in the order they run. None: automatic."]
     pub buckets: *const muon_bucket_desc,
-    #[doc = "< What a rank owns of an automatic bucket. 0: the default."]
+    #[doc = "What a rank owns of an automatic bucket. 0: the default."]
     pub bucket_bytes: i64,
-    #[doc = "< A cap on each rank's workspace. 0: none."]
+    #[doc = "A cap on each rank's workspace. 0: none."]
     pub max_workspace_bytes: i64,
-    #[doc = "< Of Newton-Schulz. The default is fp32 on the CPU, fp16 on CUDA."]
+    #[doc = "Of Newton-Schulz. The default is fp32 on the CPU, fp16 on CUDA."]
     pub precision: muon_dtype,
-    #[doc = "< For automatic buckets: one of muon_owner_policy_values."]
+    #[doc = "For automatic buckets: one of muon_owner_policy_values."]
     pub owner_policy: i32,
-    #[doc = "< Any of muon_optimizer_flags."]
+    #[doc = "Any of muon_optimizer_flags."]
     pub flags: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -1044,26 +1062,27 @@ const _: () = {
 #[doc = "An optimizer's totals."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_optimizer_info {
-    #[doc = "< `sizeof(muon_optimizer_info)`."]
+    #[doc = "`sizeof(muon_optimizer_info)`."]
     pub struct_size: u32,
-    #[doc = "< Parameters."]
+    #[doc = "Parameters."]
     pub num_params: i32,
-    #[doc = "< Groups."]
+    #[doc = "Groups."]
     pub num_groups: i32,
-    #[doc = "< Buckets."]
+    #[doc = "Buckets."]
     pub num_buckets: i32,
-    #[doc = "< Matrices."]
+    #[doc = "Matrices."]
     pub num_matrices: i32,
-    #[doc = "< Ranks of the optimizer's mesh."]
+    #[doc = "Ranks of the optimizer's mesh."]
     pub num_ranks: i32,
-    #[doc = "< This rank, within that mesh."]
+    #[doc = "This rank, within that mesh."]
     pub rank: i32,
-    #[doc = "< The precision of Newton-Schulz."]
+    #[doc = "The precision of Newton-Schulz."]
     pub precision: muon_dtype,
-    #[doc = "< The workspace that this rank's steps need."]
+    #[doc = "The workspace that this rank's steps need."]
     pub workspace_bytes: i64,
-    #[doc = "< This rank's state, whoever allocates it."]
+    #[doc = "This rank's state, whoever allocates it."]
     pub state_bytes: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1094,32 +1113,33 @@ const _: () = {
 #[doc = "A parameter, as this rank sees it."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_param_info {
-    #[doc = "< `sizeof(muon_param_info)`."]
+    #[doc = "`sizeof(muon_param_info)`."]
     pub struct_size: u32,
-    #[doc = "< The index of its bucket."]
+    #[doc = "The index of its bucket."]
     pub bucket: i32,
-    #[doc = "< Its name."]
+    #[doc = "Its name."]
     pub name: *const ::core::ffi::c_char,
-    #[doc = "< Its global shape."]
+    #[doc = "Its global shape."]
     pub shape: *const i64,
-    #[doc = "< The shape of this rank's shard."]
+    #[doc = "The shape of this rank's shard."]
     pub local_shape: *const i64,
-    #[doc = "< What this rank holds. For a flat range, in storage order."]
+    #[doc = "What this rank holds. For a flat range, in storage order."]
     pub boxes: *const muon_box,
-    #[doc = "< The elements in those boxes."]
+    #[doc = "The elements in those boxes."]
     pub local_elements: i64,
-    #[doc = "< The length of `shape`."]
+    #[doc = "The length of `shape`."]
     pub ndim: i32,
-    #[doc = "< The length of `local_shape`: 1 for a flat range."]
+    #[doc = "The length of `local_shape`: 1 for a flat range."]
     pub local_ndim: i32,
-    #[doc = "< The length of `boxes`."]
+    #[doc = "The length of `boxes`."]
     pub num_boxes: i32,
-    #[doc = "< The index of its group."]
+    #[doc = "The index of its group."]
     pub group: i32,
-    #[doc = "< The index of its first matrix."]
+    #[doc = "The index of its first matrix."]
     pub first_matrix: i32,
-    #[doc = "< Its matrices: 0 under AdamW."]
+    #[doc = "Its matrices: 0 under AdamW."]
     pub num_matrices: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1156,24 +1176,25 @@ const _: () = {
 #[doc = "A matrix. Where several ranks orthogonalise it, the owner is the one that serves this rank."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_matrix_info {
-    #[doc = "< `sizeof(muon_matrix_info)`."]
+    #[doc = "`sizeof(muon_matrix_info)`."]
     pub struct_size: u32,
-    #[doc = "< The index of its parameter."]
+    #[doc = "The index of its parameter."]
     pub param: i32,
-    #[doc = "< Its outputs."]
+    #[doc = "Its outputs."]
     pub rows: i64,
-    #[doc = "< Its inputs."]
+    #[doc = "Its inputs."]
     pub columns: i64,
-    #[doc = "< The cost of orthogonalising it once."]
+    #[doc = "The cost of orthogonalising it once."]
     pub flops: f64,
-    #[doc = "< The index of its bucket."]
+    #[doc = "The index of its bucket."]
     pub bucket: i32,
-    #[doc = "< Its strategy."]
+    #[doc = "Its strategy."]
     pub strategy: muon_strategy,
-    #[doc = "< Its owner within the bucket's mesh; -1 if every holder works."]
+    #[doc = "Its owner within the bucket's mesh; -1 if every holder works."]
     pub owner: i32,
-    #[doc = "< The same rank within the optimizer's mesh."]
+    #[doc = "The same rank within the optimizer's mesh."]
     pub owner_rank: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1202,20 +1223,21 @@ const _: () = {
 #[doc = "One rank's share of a step. Bytes count matrix data, not the guards' few numbers; an all-reduce of distributed Gram counts as its payload, once each way."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_rank_info {
-    #[doc = "< `sizeof(muon_rank_info)`."]
+    #[doc = "`sizeof(muon_rank_info)`."]
     pub struct_size: u32,
-    #[doc = "< The matrices that it orthogonalises."]
+    #[doc = "The matrices that it orthogonalises."]
     pub num_matrices: i32,
-    #[doc = "< Their cost."]
+    #[doc = "Their cost."]
     pub flops: f64,
-    #[doc = "< What it sends."]
+    #[doc = "What it sends."]
     pub bytes_sent: i64,
-    #[doc = "< What it receives."]
+    #[doc = "What it receives."]
     pub bytes_received: i64,
-    #[doc = "< Its workspace."]
+    #[doc = "Its workspace."]
     pub workspace_bytes: i64,
-    #[doc = "< Its state."]
+    #[doc = "Its state."]
     pub state_bytes: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1239,31 +1261,34 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_bucket {
     _unused: [u8; 0],
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_request {
     _unused: [u8; 0],
 }
 #[doc = "What a bucket is. Its pointers live as long as the bucket handle."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_bucket_info {
-    #[doc = "< `sizeof(muon_bucket_info)`."]
+    #[doc = "`sizeof(muon_bucket_info)`."]
     pub struct_size: u32,
-    #[doc = "< Its place in the order that buckets run."]
+    #[doc = "Its place in the order that buckets run."]
     pub index: i32,
-    #[doc = "< Its name."]
+    #[doc = "Its name."]
     pub name: *const ::core::ffi::c_char,
-    #[doc = "< The indices of its parameters."]
+    #[doc = "The indices of its parameters."]
     pub params: *const i32,
-    #[doc = "< Its mesh through this rank, as ranks of the optimizer's mesh."]
+    #[doc = "Its mesh through this rank, as ranks of the optimizer's mesh."]
     pub ranks: *const i32,
-    #[doc = "< The length of `params`."]
+    #[doc = "The length of `params`."]
     pub num_params: i32,
-    #[doc = "< The length of `ranks`."]
+    #[doc = "The length of `ranks`."]
     pub num_ranks: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1285,29 +1310,30 @@ const _: () = {
     ["Offset of field: muon_bucket_info::num_ranks"]
         [::core::mem::offset_of!(muon_bucket_info, num_ranks) - 36usize];
 };
-#[doc = "< The mean over the ranks that take part."]
+#[doc = "The mean over the ranks that take part."]
 pub const MUON_REDUCE_MEAN: muon_reduction_values = 0;
-#[doc = "< Their sum."]
+#[doc = "Their sum."]
 pub const MUON_REDUCE_SUM: muon_reduction_values = 1;
 #[doc = "Values of muon_collective_desc::reduction."]
 pub type muon_reduction_values = i32;
 #[doc = "Describes an unshard or a reduction. All but the tensors and stream are alike on every rank."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_collective_desc {
-    #[doc = "< `sizeof(muon_collective_desc)`."]
+    #[doc = "`sizeof(muon_collective_desc)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `tensors`."]
+    #[doc = "The length of `tensors`."]
     pub num_tensors: i32,
-    #[doc = "< Other buckets' tensors, and other roles, are passed over."]
+    #[doc = "Other buckets' tensors, and other roles, are passed over."]
     pub tensors: *const muon_tensor,
     #[doc = "The data-parallel ranks. NULL: each parameter's whole mesh. A full tensor is the smallest block that holds all their shards, so with tensor parallelism it is this rank's slice."]
     pub mesh: *const muon_mesh,
-    #[doc = "< On CUDA: the `cudaStream_t` to order the work on."]
+    #[doc = "On CUDA: the `cudaStream_t` to order the work on."]
     pub stream: *mut ::core::ffi::c_void,
-    #[doc = "< The type on the wire."]
+    #[doc = "The type on the wire."]
     pub dtype: muon_dtype,
-    #[doc = "< One of muon_reduction_values."]
+    #[doc = "One of muon_reduction_values."]
     pub reduction: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1331,51 +1357,53 @@ const _: () = {
 };
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_step {
     _unused: [u8; 0],
 }
-#[doc = "< Every rank skips the whole step."]
+#[doc = "Every rank skips the whole step."]
 pub const MUON_NONFINITE_SKIP_STEP: muon_nonfinite_values = 0;
-#[doc = "< Every rank skips that parameter."]
+#[doc = "Every rank skips that parameter."]
 pub const MUON_NONFINITE_SKIP_PARAM: muon_nonfinite_values = 1;
-#[doc = "< It is used as it is."]
+#[doc = "It is used as it is."]
 pub const MUON_NONFINITE_IGNORE: muon_nonfinite_values = 2;
 #[doc = "Values of muon_step_desc::nonfinite: what an infinite or NaN gradient does."]
 pub type muon_nonfinite_values = i32;
 #[doc = "Buckets are handed over one by one with muon_step_submit(), and guarded one by one. Clipping and MUON_NONFINITE_SKIP_STEP need every gradient first, and are refused."]
 pub const MUON_STEP_EARLY: muon_step_flags = 1;
-#[doc = "< On CUDA: capture the step once, and replay it after that."]
+#[doc = "On CUDA, alone or with NCCL: capture the step once, then replay it."]
 pub const MUON_STEP_GRAPH: muon_step_flags = 2;
-#[doc = "< On CUDA: time the phases. The CPU always does."]
+#[doc = "On CUDA, outside a graph: time the phases. The CPU always does."]
 pub const MUON_STEP_TIMED: muon_step_flags = 4;
 #[doc = "Bits of muon_step_desc::flags."]
 pub type muon_step_flags = i32;
 #[doc = "Describes a step. All but the tensors and the stream are alike on every rank."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_step_desc {
-    #[doc = "< `sizeof(muon_step_desc)`."]
+    #[doc = "`sizeof(muon_step_desc)`."]
     pub struct_size: u32,
-    #[doc = "< The length of `tensors`."]
+    #[doc = "The length of `tensors`."]
     pub num_tensors: i32,
-    #[doc = "< Weights, gradients and the rest. Empty shards need none."]
+    #[doc = "Weights, gradients and the rest. Empty shards need none."]
     pub tensors: *const muon_tensor,
-    #[doc = "< Every group, for this step only. NULL: as created."]
+    #[doc = "Every group, for this step only. NULL: as created."]
     pub groups: *const muon_group_desc,
-    #[doc = "< The length of `groups`."]
+    #[doc = "The length of `groups`."]
     pub num_groups: i32,
-    #[doc = "< One of muon_nonfinite_values."]
+    #[doc = "One of muon_nonfinite_values."]
     pub nonfinite: i32,
-    #[doc = "< Gradients are divided by this. 0: by 1."]
+    #[doc = "Gradients are divided by this. 0: by 1."]
     pub loss_scale: f64,
-    #[doc = "< Gradients are scaled down to this global norm. 0: never."]
+    #[doc = "Gradients are scaled down to this global norm. 0: never."]
     pub max_grad_norm: f64,
     #[doc = "On CUDA: the `cudaStream_t` that the step follows, and that then waits for the step. It may be capturing a graph; see muon_optimizer_prepare_graph()."]
     pub stream: *mut ::core::ffi::c_void,
-    #[doc = "< Any of muon_step_flags."]
+    #[doc = "Any of muon_step_flags."]
     pub flags: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -1404,59 +1432,60 @@ const _: () = {
     ["Offset of field: muon_step_desc::reserved"]
         [::core::mem::offset_of!(muon_step_desc, reserved) - 60usize];
 };
-#[doc = "< It was updated."]
+#[doc = "It was updated."]
 pub const MUON_OUTCOME_UPDATED: muon_outcome_values = 0;
-#[doc = "< No rank had its gradient."]
+#[doc = "No rank had its gradient."]
 pub const MUON_OUTCOME_NO_GRAD: muon_outcome_values = 1;
-#[doc = "< Some of its holders had a gradient and some had none."]
+#[doc = "Some of its holders had a gradient and some had none."]
 pub const MUON_OUTCOME_PARTIAL_GRAD: muon_outcome_values = 2;
-#[doc = "< Its gradient was not finite."]
+#[doc = "Its gradient was not finite."]
 pub const MUON_OUTCOME_NONFINITE: muon_outcome_values = 3;
-#[doc = "< The step was skipped because of another parameter."]
+#[doc = "The step was skipped because of another parameter."]
 pub const MUON_OUTCOME_SKIPPED: muon_outcome_values = 4;
 #[doc = "What a step did with a parameter. It is the same on every rank."]
 pub type muon_outcome_values = i32;
-#[doc = "What a step did. Times are this rank's; phases overlap, so they need not add up."]
+#[doc = "What a step did. Times are this rank's; phases overlap, so they need not add up. The name lives until the optimizer is extended or destroyed."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_step_stats {
-    #[doc = "< `sizeof(muon_step_stats)`."]
+    #[doc = "`sizeof(muon_step_stats)`."]
     pub struct_size: u32,
-    #[doc = "< Non-zero if a non-finite gradient skipped the whole step."]
+    #[doc = "Non-zero if non-finite gradients left no parameter updated."]
     pub skipped: i32,
     #[doc = "Set by the caller, or NULL: receives one of muon_outcome_values for each parameter."]
     pub outcomes: *mut i32,
-    #[doc = "< Set by the caller: the length of `outcomes`."]
+    #[doc = "Set by the caller: the length of `outcomes`."]
     pub num_outcomes: i32,
-    #[doc = "< Parameters updated."]
+    #[doc = "Parameters updated."]
     pub num_updated: i32,
-    #[doc = "< Parameters without a gradient."]
+    #[doc = "Parameters without a gradient."]
     pub num_no_grad: i32,
-    #[doc = "< Parameters whose gradient only some holders had."]
+    #[doc = "Parameters whose gradient only some holders had."]
     pub num_partial_grad: i32,
-    #[doc = "< Parameters whose gradient was not finite."]
+    #[doc = "Parameters whose gradient was not finite."]
     pub num_nonfinite: i32,
-    #[doc = "< Exchanges of matrix data that this rank took part in."]
+    #[doc = "Exchanges of matrix data that this rank took part in."]
     pub num_exchanges: i32,
-    #[doc = "< The first such parameter's name, as in the plan; or NULL."]
-    pub partial_grad: *const ::core::ffi::c_char,
-    #[doc = "< The global norm, after the loss scale and before clipping."]
+    #[doc = "The name of the first with a partial gradient, or NULL."]
+    pub first_partial_grad: *const ::core::ffi::c_char,
+    #[doc = "The global norm, after the loss scale and before clipping."]
     pub grad_norm: f64,
-    #[doc = "< Matrix data sent."]
+    #[doc = "Matrix data sent."]
     pub bytes_sent: i64,
-    #[doc = "< Matrix data received."]
+    #[doc = "Matrix data received."]
     pub bytes_received: i64,
-    #[doc = "< From the first operation's start to the last one's end."]
+    #[doc = "From the first operation's start to the last one's end."]
     pub total_seconds: f64,
-    #[doc = "< Scanning gradients, and agreeing with other ranks."]
+    #[doc = "Scanning gradients, and agreeing with other ranks."]
     pub guard_seconds: f64,
-    #[doc = "< Momentum, and copies to and from the wire."]
+    #[doc = "Momentum, and copies to and from the wire."]
     pub pack_seconds: f64,
-    #[doc = "< Communication, waiting for peers included."]
+    #[doc = "Communication, waiting for peers included."]
     pub exchange_seconds: f64,
-    #[doc = "< Newton-Schulz."]
+    #[doc = "Newton-Schulz."]
     pub orthogonalize_seconds: f64,
-    #[doc = "< Weight updates, AdamW's too."]
+    #[doc = "Weight updates, AdamW's too."]
     pub update_seconds: f64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1481,8 +1510,8 @@ const _: () = {
         [::core::mem::offset_of!(muon_step_stats, num_nonfinite) - 32usize];
     ["Offset of field: muon_step_stats::num_exchanges"]
         [::core::mem::offset_of!(muon_step_stats, num_exchanges) - 36usize];
-    ["Offset of field: muon_step_stats::partial_grad"]
-        [::core::mem::offset_of!(muon_step_stats, partial_grad) - 40usize];
+    ["Offset of field: muon_step_stats::first_partial_grad"]
+        [::core::mem::offset_of!(muon_step_stats, first_partial_grad) - 40usize];
     ["Offset of field: muon_step_stats::grad_norm"]
         [::core::mem::offset_of!(muon_step_stats, grad_norm) - 48usize];
     ["Offset of field: muon_step_stats::bytes_sent"]
@@ -1502,26 +1531,27 @@ const _: () = {
     ["Offset of field: muon_step_stats::update_seconds"]
         [::core::mem::offset_of!(muon_step_stats, update_seconds) - 112usize];
 };
-#[doc = "< Save or load the weights as well as the state."]
+#[doc = "Save or load the weights as well as the state."]
 pub const MUON_CHECKPOINT_WEIGHTS: muon_checkpoint_flags = 1;
 #[doc = "Bits of muon_checkpoint_desc::flags."]
 pub type muon_checkpoint_flags = i32;
 #[doc = "Describes a save or a load."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+#[non_exhaustive]
 pub struct muon_checkpoint_desc {
-    #[doc = "< `sizeof(muon_checkpoint_desc)`."]
+    #[doc = "`sizeof(muon_checkpoint_desc)`."]
     pub struct_size: u32,
-    #[doc = "< Any of muon_checkpoint_flags."]
+    #[doc = "Any of muon_checkpoint_flags."]
     pub flags: i32,
-    #[doc = "< The folder, on a file system that all ranks share."]
+    #[doc = "The folder, on a file system that all ranks share."]
     pub path: *const ::core::ffi::c_char,
-    #[doc = "< The weights if asked for, and any state that the caller owns."]
+    #[doc = "The weights if asked for, and any state that the caller owns."]
     pub tensors: *const muon_tensor,
-    #[doc = "< The length of `tensors`. Other roles are passed over."]
+    #[doc = "The length of `tensors`. Other roles are passed over."]
     pub num_tensors: i32,
-    #[doc = "< Zero."]
-    pub reserved: i32,
+    #[doc = "Zero."]
+    reserved: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
 const _: () = {
@@ -1555,7 +1585,7 @@ functions! {
     pub fn muon_callbacks_init(callbacks: *mut muon_callbacks, size: usize) -> muon_status;
     #[doc = "Fills `size` bytes of `desc` with the defaults."]
     pub fn muon_mesh_desc_init(desc: *mut muon_mesh_desc, size: usize) -> muon_status;
-    #[doc = "Creates this rank's mesh; NULL gives the defaults. Collective and blocking. The caller owns it."]
+    #[doc = "Creates this rank's mesh, which the caller owns; a NULL `desc` gives the defaults. Collective and blocking. Input that keeps this rank from reaching the others shows there only as a timeout."]
     pub fn muon_mesh_create(desc: *const muon_mesh_desc, mesh: *mut *mut muon_mesh) -> muon_status;
     #[doc = "Creates all the ranks of a mesh in this process. Each is then driven by its own thread.\n\n`desc`: The mesh; `rank` is not used.\n\n`meshes`: Receives the meshes in rank order. The caller owns each.\n\n`count`: The length of `meshes`: the product of the axis sizes."]
     pub fn muon_mesh_create_threads(
@@ -1565,7 +1595,7 @@ functions! {
     ) -> muon_status;
     #[doc = "Writes MUON_NCCL_ID_BYTES to `id`, for one rank to share with the others."]
     pub fn muon_nccl_unique_id(id: *mut ::core::ffi::c_void, size: usize) -> muon_status;
-    #[doc = "The sub-mesh through this rank along the named axes, in that order. Local. The caller owns it."]
+    #[doc = "Gives the caller the sub-mesh through this rank along the named axes, in that order. Local."]
     pub fn muon_mesh_select(
         mesh: *const muon_mesh,
         axis_names: *const *const ::core::ffi::c_char,
@@ -1596,7 +1626,7 @@ functions! {
     pub fn muon_mesh_get_info(mesh: *const muon_mesh, info: *mut muon_mesh_info) -> muon_status;
     #[doc = "Sets the CPU threads of later work on this mesh and its relatives; 0 is the default. Local."]
     pub fn muon_mesh_set_num_threads(mesh: *mut muon_mesh, num_threads: i32) -> muon_status;
-    #[doc = "Ends communication in good order, once all steps are done. Collective over the mesh first created, and blocking. Optional, except that it ends MPI if MUON_TRANSPORT_MPI_WORLD started it."]
+    #[doc = "Ends communication in good order, once all steps are done. Collective over the mesh first created, and blocking. Optional, except that it is what ends an MPI that MUON_TRANSPORT_MPI_WORLD started."]
     pub fn muon_mesh_shutdown(mesh: *mut muon_mesh) -> muon_status;
     #[doc = "Ends communication now. Blocked and later calls on this mesh, its relatives and their optimizers fail. Local, never blocks on a peer, and meant to be called from another thread."]
     pub fn muon_mesh_abort(mesh: *mut muon_mesh) -> muon_status;
@@ -1612,9 +1642,9 @@ functions! {
     pub fn muon_attention_init(attention: *mut muon_attention, size: usize) -> muon_status;
     #[doc = "Fills `size` bytes of `desc` with the defaults."]
     pub fn muon_param_desc_init(desc: *mut muon_param_desc, size: usize) -> muon_status;
-    #[doc = "Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at 0.95, eps 0, five Jordan steps and MUON_SCALE_SHAPE."]
+    #[doc = "Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at 0.95, eps 0, five Jordan steps, and MUON_SCALE_SHAPE times 1. `beta2` is 0.999."]
     pub fn muon_group_desc_init(desc: *mut muon_group_desc, size: usize) -> muon_status;
-    #[doc = "Like muon_group_desc_init(), with the options of one of muon_preset_values."]
+    #[doc = "Like muon_group_desc_init(), with lr 0.001 and the options of a muon_preset_values."]
     pub fn muon_group_desc_init_preset(
         desc: *mut muon_group_desc,
         size: usize,
@@ -1651,7 +1681,7 @@ functions! {
         workspace: *mut ::core::ffi::c_void,
         bytes: i64,
     ) -> muon_status;
-    #[doc = "Points `tensor` at state that the library allocated, which is dense and lives as long as the optimizer. The caller may read or write it between steps. Local."]
+    #[doc = "Points `tensor` at state that the library allocated, which is dense and lives as long as the optimizer. The caller may read or write it between steps. An empty shard gives NULL, and a parameter with MUON_PARAM_CALLER_STATE is refused. Local."]
     pub fn muon_optimizer_get_state(
         optimizer: *mut muon_optimizer,
         param: i32,
@@ -1682,30 +1712,30 @@ functions! {
     pub fn muon_rank_info_init(info: *mut muon_rank_info, size: usize) -> muon_status;
     #[doc = "Reads the totals."]
     pub fn muon_optimizer_get_info(
-        optimizer: *mut muon_optimizer,
+        optimizer: *const muon_optimizer,
         info: *mut muon_optimizer_info,
     ) -> muon_status;
     #[doc = "Reads one parameter."]
     pub fn muon_optimizer_get_param_info(
-        optimizer: *mut muon_optimizer,
+        optimizer: *const muon_optimizer,
         param: i32,
         info: *mut muon_param_info,
     ) -> muon_status;
     #[doc = "Reads one matrix."]
     pub fn muon_optimizer_get_matrix_info(
-        optimizer: *mut muon_optimizer,
+        optimizer: *const muon_optimizer,
         matrix: i32,
         info: *mut muon_matrix_info,
     ) -> muon_status;
     #[doc = "Reads the share of any rank of the optimizer's mesh."]
     pub fn muon_optimizer_get_rank_info(
-        optimizer: *mut muon_optimizer,
+        optimizer: *const muon_optimizer,
         rank: i32,
         info: *mut muon_rank_info,
     ) -> muon_status;
-    #[doc = "Reads the whole plan as JSON: parameters, matrices, buckets and ranks."]
+    #[doc = "Reads the whole plan: parameters, matrices, buckets and ranks. Later versions may add keys."]
     pub fn muon_optimizer_get_plan_json(
-        optimizer: *mut muon_optimizer,
+        optimizer: *const muon_optimizer,
         json: *mut *const ::core::ffi::c_char,
     ) -> muon_status;
     #[doc = "Fills `size` bytes of `info` with zeros, and sets its size."]

@@ -7,19 +7,24 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use crate::bindings::Table;
+use crate::LoadError;
 
 static TABLE: OnceLock<Table> = OnceLock::new();
 
 /// Opens the file named by `MUON_LIBRARY`, or else `libmuon.so.1` from the loader's path, unless a
 /// library is open already. Every `muon_*` function does this first, and panics if it fails.
-pub fn load() -> Result<(), String> {
+pub fn load() -> Result<(), LoadError> {
     if TABLE.get().is_some() {
         return Ok(());
     }
-    let path = env::var_os("MUON_LIBRARY").unwrap_or_else(|| "libmuon.so.1".into());
+    let path = env::var_os("MUON_LIBRARY").filter(|path| !path.is_empty());
+    let path = path.unwrap_or_else(|| "libmuon.so.1".into());
     // SAFETY: whoever runs the program chose this file, as they would with LD_LIBRARY_PATH.
-    let table = unsafe { open(&path) }
-        .map_err(|reason| format!("{reason}; set MUON_LIBRARY to the path of libmuon.so.1"))?;
+    let table = unsafe { open(&path) }.map_err(|reason| {
+        LoadError(format!(
+            "{reason}; set MUON_LIBRARY to the path of libmuon.so.1"
+        ))
+    })?;
     TABLE.get_or_init(|| table);
     Ok(())
 }
@@ -29,10 +34,10 @@ pub fn load() -> Result<(), String> {
 /// # Safety
 ///
 /// Opening a file runs its code, so it must be libmuon.
-pub unsafe fn load_from(path: impl AsRef<OsStr>) -> Result<(), String> {
+pub unsafe fn load_from(path: impl AsRef<OsStr>) -> Result<(), LoadError> {
     // SAFETY: the caller vouches for the file.
-    let table = unsafe { open(path.as_ref()) }?;
-    let already_open = |_| "libmuon is open already, and cannot be replaced".to_owned();
+    let table = unsafe { open(path.as_ref()) }.map_err(LoadError)?;
+    let already_open = |_| LoadError("libmuon is open already, and cannot be replaced".to_owned());
     TABLE.set(table).map_err(already_open)
 }
 

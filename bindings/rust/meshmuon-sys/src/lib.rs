@@ -10,6 +10,22 @@
 //!
 //! `MUON_STATIC=1` links 3 and 4 statically. `MUON_CMAKE_ARGS` is passed to a bundled build, which
 //! needs CMake and a C++20 compiler.
+//!
+//! Structs gain fields in later versions, so make one with its `_init` function:
+//!
+//! ```
+//! use meshmuon_sys::{muon_group_desc, muon_group_desc_init, MUON_OK};
+//!
+//! let mut group = std::mem::MaybeUninit::<muon_group_desc>::uninit();
+//! let mut group = unsafe {
+//!     assert_eq!(muon_group_desc_init(group.as_mut_ptr(), size_of_val(&group)), MUON_OK);
+//!     group.assume_init()
+//! };
+//! assert_eq!((group.lr, group.momentum, group.ns_steps), (0.02, 0.95, 5));
+//! group.lr = 0.01;
+//! ```
+
+use std::fmt;
 
 #[cfg(feature = "dynamic")]
 #[macro_use]
@@ -24,9 +40,21 @@ macro_rules! functions {
     };
 }
 
+/// Why libmuon could not be opened at run time.
+#[derive(Clone, Debug)]
+pub struct LoadError(String);
+
+impl fmt::Display for LoadError {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for LoadError {}
+
 /// Does nothing: without the `dynamic` feature the library is linked.
 #[cfg(not(feature = "dynamic"))]
-pub fn load() -> Result<(), String> {
+pub fn load() -> Result<(), LoadError> {
     Ok(())
 }
 

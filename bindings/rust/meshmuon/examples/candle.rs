@@ -17,11 +17,9 @@ fn main() -> Result<()> {
         .add(linear(16, 4, builder.pp("head"))?);
 
     // The two hidden matrices go to Muon; the biases and the head go to AdamW.
-    let config = Config {
-        muon: Group::muon().lr(0.02),
-        adamw: Group::adamw().lr(0.01),
-        ..Config::default()
-    };
+    let config = Config::new()
+        .muon(Group::muon().lr(0.02))
+        .adamw(Group::adamw().lr(0.01));
     let mut optimizer = Muon::from_varmap(&vars, config)?;
 
     let inputs = Tensor::arange(0f32, 256.0, &Device::Cpu)?

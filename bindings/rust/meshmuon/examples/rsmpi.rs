@@ -1,6 +1,6 @@
 //! Steps a sharded matrix over an rsmpi communicator, and checks the result against one rank's.
 //!
-//!     cargo build --example rsmpi --features mpi
+//!     cargo build --example rsmpi --features rsmpi
 //!     mpiexec -n 2 target/debug/examples/rsmpi
 
 use std::error::Error;
@@ -39,7 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     let mesh = Mesh::builder()
         .axes([Axis::inferred("shard")])
-        .build_mpi(&reversed)?;
+        .build_rsmpi(&reversed)?;
     assert_eq!(mesh.rank(), reversed.rank() as usize);
     let (first, shard) = step(&mesh)?;
     mesh.shutdown()?;

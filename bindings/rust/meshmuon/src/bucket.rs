@@ -187,7 +187,7 @@ impl Bucket {
     ) -> Result<T, E> {
         let loan = tensors.lend(call, self.optimizer.mesh.device(), &self.all_params)?;
         let (first, num_tensors) = loan.as_raw();
-        let desc = sys::muon_collective_desc {
+        let desc = filled!(sys::muon_collective_desc {
             num_tensors,
             tensors: first,
             mesh: options
@@ -197,8 +197,7 @@ impl Bucket {
             stream: options.stream.to_raw(),
             dtype: options.dtype.map_or(sys::MUON_DTYPE_DEFAULT, DType::to_raw),
             reduction: options.reduction.to_raw(),
-            ..Init::init()?
-        };
+        });
         let start = match call {
             Call::Unshard => sys::muon_bucket_unshard,
             _ => sys::muon_bucket_reduce,
@@ -261,7 +260,7 @@ unsafe impl Sync for Request {}
 
 impl Request {
     /// Waits up to `timeout`, and says whether the request is done. If it failed, returns its error.
-    pub fn poll(&self, timeout: Duration) -> Result<bool> {
+    pub fn query(&self, timeout: Duration) -> Result<bool> {
         let mut done = 0;
         // SAFETY: the handle is live.
         self.check(unsafe {

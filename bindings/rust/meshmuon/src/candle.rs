@@ -7,7 +7,7 @@
 //!
 //! let vars = VarMap::new();
 //! let layer = candle_nn::linear(8, 4, VarBuilder::from_varmap(&vars, DType::F32, &Device::Cpu))?;
-//! let mut optimizer = Muon::from_varmap(&vars, Config::default())?;
+//! let mut optimizer = Muon::from_varmap(&vars, Config::new())?;
 //!
 //! let input = Tensor::ones((2, 8), DType::F32, &Device::Cpu)?;
 //! optimizer.backward_step(&layer.forward(&input)?.sqr()?.mean_all()?)?;
@@ -15,6 +15,7 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+use std::fmt;
 use std::sync::{Arc, PoisonError};
 
 use candle_core::backprop::GradStore;
@@ -22,7 +23,7 @@ use candle_core::{bail, CpuStorage, Result, Storage, Var};
 use candle_nn::VarMap;
 
 use crate::{Bucket, CollectiveOptions, Error, Group, Mesh, Optimizer, OptimizerBuilder, Param};
-use crate::{Role, StepOptions, StepStats, Tensor, Tensors, View};
+use crate::{MatrixView, Role, StepOptions, StepStats, Tensor, Tensors};
 
 /// The index of the Muon group.
 pub const MUON_GROUP: usize = 0;
@@ -46,26 +47,19 @@ impl From<Error> for candle_core::Error {
     }
 }
 
+type Describe = dyn Fn(&str, &[usize]) -> Param + Send + Sync;
+
 /// Options of [`Muon`].
 #[derive(Clone)]
+#[must_use]
 pub struct Config {
-    /// For hidden matrices and convolutions. Its lr is the optimizer's learning rate.
-    pub muon: Group,
-    /// For the rest. Its lr keeps its ratio to the learning rate.
-    pub adamw: Group,
-    /// The mesh, buckets, precision and so on. It must have no parameters or groups.
-    pub optimizer: OptimizerBuilder,
-    /// The ranks to average gradients over before each step. They must start from the same weights.
-    pub data_parallel: Option<Mesh>,
-    /// Clipping, loss scale, and what a non-finite gradient does.
-    pub step: StepOptions,
-    /// Describes a variable from its name and shape. The default is [`route`]. For a variable that is
-    /// a shard, return the global shape and the placements.
-    pub describe: Arc<Describe>,
+    muon: Group,
+    adamw: Group,
+    optimizer: OptimizerBuilder,
+    data_parallel: Option<Mesh>,
+    step_options: StepOptions,
+    describe: Arc<Describe>,
 }
-
-/// The type of [`Config::describe`].
-pub type Describe = dyn Fn(&str, &[usize]) -> Param + Send + Sync;
 
 impl Default for Config {
     fn default() -> Self {
@@ -74,27 +68,75 @@ impl Default for Config {
             adamw: Group::adamw(),
             optimizer: Optimizer::builder(),
             data_parallel: None,
-            step: StepOptions::new(),
+            step_options: StepOptions::new(),
             describe: Arc::new(route),
         }
     }
 }
 
 impl Config {
-    /// Every rank of `mesh` has the whole model. Gradients are averaged, and the ranks divide the
-    /// matrices among them.
-    #[must_use]
-    pub fn replicated(mut self, mesh: &Mesh) -> Self {
-        self.optimizer = self.optimizer.mesh(mesh);
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The group of hidden matrices and convolutions. Its lr is the optimizer's learning rate.
+    pub fn muon(self, muon: Group) -> Self {
+        Self { muon, ..self }
+    }
+
+    /// The group of the other variables. Its lr keeps its ratio to the learning rate.
+    pub fn adamw(self, adamw: Group) -> Self {
+        Self { adamw, ..self }
+    }
+
+    /// The mesh, buckets, precision and so on. It must have no parameters or groups.
+    pub fn optimizer(self, optimizer: OptimizerBuilder) -> Self {
+        Self { optimizer, ..self }
+    }
+
+    /// The ranks to average gradients over before each step, which must start from the same weights.
+    /// They also divide the matrices among them, unless [`optimizer`](Self::optimizer) has a mesh.
+    pub fn data_parallel(mut self, mesh: &Mesh) -> Self {
         self.data_parallel = Some(mesh.clone());
         self
+    }
+
+    /// Clipping, loss scale, and what a non-finite gradient does.
+    pub fn step_options(mut self, options: StepOptions) -> Self {
+        self.step_options = options;
+        self
+    }
+
+    /// Describes a variable from its name and shape. The default is [`route`]. For a variable that is
+    /// a shard, return the global shape and the placements.
+    pub fn describe(
+        mut self,
+        describe: impl Fn(&str, &[usize]) -> Param + Send + Sync + 'static,
+    ) -> Self {
+        self.describe = Arc::new(describe);
+        self
+    }
+
+    fn mesh(&self) -> Option<&Mesh> {
+        self.optimizer.mesh.as_ref().or(self.data_parallel.as_ref())
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Config")
+            .field("muon", &self.muon)
+            .field("adamw", &self.adamw)
+            .finish_non_exhaustive()
     }
 }
 
 /// Sends vectors, embeddings and output layers to AdamW, and all else to Muon as `[out, in...]`.
 ///
 /// It goes by the variable's own module: `embed_tokens.weight` and `lm_head.weight` go to AdamW, but
-/// not `attention.output.dense.weight`. A stack of experts needs a [`View`] of its own.
+/// not `attention.output.dense.weight`. A stack of experts needs a [`MatrixView`] of its own.
 pub fn route(name: &str, shape: &[usize]) -> Param {
     let param = Param::new(name, shape);
     let module = name.strip_suffix(".weight").unwrap_or(name);
@@ -103,7 +145,7 @@ pub fn route(name: &str, shape: &[usize]) -> Param {
     if is_vector || module.contains("embed") || ADAMW_MODULES.contains(&module) {
         return param.group(ADAMW_GROUP);
     }
-    param.group(MUON_GROUP).view(View::new().outputs([0]))
+    param.group(MUON_GROUP).view(MatrixView::new().outputs([0]))
 }
 
 /// Muon for matrices, and AdamW for the other variables.
@@ -141,7 +183,7 @@ impl Muon {
         Self::create(named, config)
     }
 
-    fn create(named: Vec<(String, Var)>, config: Config) -> Result<Self> {
+    fn create(named: Vec<(String, Var)>, mut config: Config) -> Result<Self> {
         let (mut params, mut vars) = (Vec::<Param>::new(), Vec::<Var>::new());
         for (name, var) in named.into_iter().filter(|(_, var)| var.dtype().is_float()) {
             use candle_core::DType::{BF16, F16, F32};
@@ -162,6 +204,7 @@ impl Muon {
         if !config.optimizer.groups.is_empty() || !config.optimizer.params.is_empty() {
             bail!("Config::optimizer must have no groups or parameters: set `muon`, `adamw` and `describe`");
         }
+        config.optimizer.mesh = config.mesh().cloned();
         let builder = config.optimizer.group(config.muon).group(config.adamw);
         let optimizer = builder.params(params).build()?;
         let averaging = match &config.data_parallel {
@@ -178,7 +221,7 @@ impl Muon {
             optimizer,
             vars,
             averaging,
-            options: config.step,
+            options: config.step_options,
             adamw_lr_ratio,
             last_step: None,
         })
@@ -234,12 +277,7 @@ impl candle_nn::Optimizer for Muon {
     /// Without names, variables are routed by shape alone, and their order differs from process to
     /// process. So this is refused on several ranks; prefer [`Muon::from_varmap`].
     fn new(vars: Vec<Var>, config: Config) -> Result<Self> {
-        if config
-            .optimizer
-            .mesh
-            .as_ref()
-            .is_some_and(|mesh| mesh.size() > 1)
-        {
+        if config.mesh().is_some_and(|mesh| mesh.size() > 1) {
             bail!("ranks cannot agree on the order of unnamed variables: use Muon::from_varmap");
         }
         let named = vars.into_iter().enumerate();
@@ -268,7 +306,7 @@ impl candle_nn::Optimizer for Muon {
                 tensors.push(Role::Grad, index, grad.tensor()?);
             }
         }
-        self.last_step = Some(self.optimizer.step_with(tensors, self.options)?);
+        self.last_step = Some(self.optimizer.step_with(tensors, &self.options)?);
 
         for (var, weight) in self.vars.iter().zip(weights) {
             var.set(&weight.into_candle(var.dims()))?;

@@ -14,7 +14,7 @@ c_enum! {
         Mismatch = MUON_ERROR_MISMATCH,
         /// The call cannot be made now. Nothing changed.
         InvalidState = MUON_ERROR_INVALID_STATE,
-        /// The library, a plugin, a driver or a device is missing.
+        /// The library, a newer version of it, a plugin, a driver or a device is needed.
         Unavailable = MUON_ERROR_UNAVAILABLE,
         /// Memory or threads ran out.
         OutOfMemory = MUON_ERROR_OUT_OF_MEMORY,
@@ -28,19 +28,10 @@ c_enum! {
         Aborted = MUON_ERROR_ABORTED,
         /// A file could not be read or written.
         Io = MUON_ERROR_IO,
-        /// A checkpoint is damaged, or has a newer format.
+        /// A checkpoint is damaged.
         Corrupt = MUON_ERROR_CORRUPT,
         /// A fault in the library.
         Internal = MUON_ERROR_INTERNAL,
-    }
-}
-
-impl ErrorKind {
-    /// The status's name in C, such as `MUON_ERROR_TIMEOUT`.
-    pub fn c_name(self) -> Result<String> {
-        ffi::load()?;
-        // SAFETY: the function returns a static string.
-        Ok(unsafe { ffi::string(sys::muon_status_name(self.to_raw())) })
     }
 }
 
@@ -86,9 +77,13 @@ pub(crate) fn check(status: sys::muon_status) -> Result<()> {
     if status == sys::MUON_OK {
         return Ok(());
     }
-    let kind = ErrorKind::from_raw(status).unwrap_or(ErrorKind::Internal);
+    let kind = ErrorKind::from_raw(status);
     // SAFETY: the message is valid until this thread's next failure, and is copied here.
-    Err(Error::new(kind, unsafe {
-        ffi::string(sys::muon_last_error())
-    }))
+    let mut message = unsafe { ffi::string(sys::muon_last_error()) };
+    if let ErrorKind::Unknown(_) = kind {
+        // SAFETY: the function returns a static string.
+        let name = unsafe { ffi::string(sys::muon_status_name(status)) };
+        message = format!("{name}: {message}");
+    }
+    Err(Error::new(kind, message))
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 use crate::error::check;
 use crate::{sys, Error, ErrorKind, Result};
 
-/// Defines an enum that mirrors C constants.
+/// Defines an enum that mirrors C constants, and that carries any value which a newer library adds.
 macro_rules! c_enum {
     (
         $(#[$attribute:meta])*
@@ -18,32 +18,56 @@ macro_rules! c_enum {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         $(#[$attribute])*
         #[non_exhaustive]
-        pub enum $name { $($(#[$about])* $variant,)* }
+        pub enum $name {
+            $($(#[$about])* $variant,)*
+            // Hidden, because a later version gives such a value a name: only `_` may match it.
+            #[doc(hidden)]
+            #[non_exhaustive]
+            Unknown(i32),
+        }
 
         // Some enums cross the boundary in one direction only.
         #[allow(dead_code)]
         impl $name {
             pub(crate) fn to_raw(self) -> i32 {
-                match self { $(Self::$variant => $crate::sys::$constant,)* }
+                match self {
+                    $(Self::$variant => $crate::sys::$constant,)*
+                    Self::Unknown(raw) => raw,
+                }
             }
 
-            pub(crate) fn from_raw(raw: i32) -> $crate::Result<Self> {
+            pub(crate) fn from_raw(raw: i32) -> Self {
                 match raw {
-                    $($crate::sys::$constant => Ok(Self::$variant),)*
-                    _ => Err($crate::ffi::unknown_value(stringify!($name), raw)),
+                    $($crate::sys::$constant => Self::$variant,)*
+                    _ => Self::Unknown(raw),
                 }
             }
         }
     };
 }
 
-pub(crate) fn unknown_value(what: &str, value: i32) -> Error {
-    let message = format!("libmuon gave the {what} {value}, which needs a newer meshmuon crate");
-    Error::new(ErrorKind::Internal, message)
+/// A C struct with these fields, and the library's defaults in the others.
+macro_rules! filled {
+    (sys::$type:ident { $($field:ident $(: $value:expr)?),* $(,)? }) => {{
+        let mut raw = <$crate::sys::$type as $crate::ffi::Init>::init()?;
+        $(raw.$field = filled!(@value $field $(, $value)?);)*
+        raw
+    }};
+    (@value $field:ident) => { $field };
+    (@value $field:ident, $value:expr) => { $value };
+}
+
+/// `flags`, with `bit` set or cleared.
+pub(crate) fn with_flag(flags: i32, bit: i32, set: bool) -> i32 {
+    if set {
+        flags | bit
+    } else {
+        flags & !bit
+    }
 }
 
 pub(crate) fn load() -> Result<()> {
-    sys::load().map_err(|reason| Error::new(ErrorKind::Unavailable, reason))
+    sys::load().map_err(|reason| Error::new(ErrorKind::Unavailable, reason.to_string()))
 }
 
 /// A C struct with an `_init` function.

@@ -110,11 +110,11 @@ c_enum! {
 
 c_enum! {
     /// How Newton-Schulz is evaluated.
-    Form {
+    NsForm {
         /// The Gram form, restarted as the table and the precision require.
-        Auto = MUON_FORM_AUTO,
+        Auto = MUON_NS_FORM_AUTO,
         /// The standard iteration.
-        Standard = MUON_FORM_STANDARD,
+        Standard = MUON_NS_FORM_STANDARD,
     }
 }
 
@@ -151,48 +151,44 @@ macro_rules! group {
                 $(raw.$name = self.$name.map_or(raw.$name, $to_raw);)*
             }
 
-            fn read(&mut self, raw: &sys::muon_group_desc) -> Result<()> {
-                $(
-                    let value: Result<$type> = $from_raw(raw.$name);
-                    self.$name = Some(value?);
-                )*
-                Ok(())
+            fn read(&mut self, raw: &sys::muon_group_desc) {
+                $(self.$name = Some($from_raw(raw.$name));)*
             }
         }
     };
 }
 
-fn flag(raw: i32) -> Result<bool> {
-    Ok(raw != 0)
+fn flag(raw: i32) -> bool {
+    raw != 0
 }
 
-fn count(raw: i32) -> Result<usize> {
-    Ok(raw as usize)
+fn count(raw: i32) -> usize {
+    raw as usize
 }
 
 group! {
     /// The update rule. It cannot change once the optimizer is built.
     algorithm: Algorithm = Algorithm::to_raw, Algorithm::from_raw;
     /// The learning rate.
-    lr: f64 = f64::from, Ok;
+    lr: f64 = f64::from, f64::from;
     /// The weight decay; see [`Decay`].
-    weight_decay: f64 = f64::from, Ok;
+    weight_decay: f64 = f64::from, f64::from;
     /// The momentum's decay, or AdamW's beta1.
-    momentum: f64 = f64::from, Ok;
+    momentum: f64 = f64::from, f64::from;
     /// AdamW's beta2.
-    beta2: f64 = f64::from, Ok;
+    beta2: f64 = f64::from, f64::from;
     /// For Muon's norm, or AdamW's denominator.
-    eps: f64 = f64::from, Ok;
+    eps: f64 = f64::from, f64::from;
     /// Multiplies the [`Scale`].
-    scale_factor: f64 = f64::from, Ok;
+    scale_factor: f64 = f64::from, f64::from;
     /// QK-clip's largest allowed logit. 0: no clipping.
-    qk_threshold: f64 = f64::from, Ok;
+    qk_threshold: f64 = f64::from, f64::from;
     /// Maps each row of coefficients to (a / s, b / s³, c / s⁵). 0: none.
-    safety_factor: f64 = f64::from, Ok;
+    safety_factor: f64 = f64::from, f64::from;
     /// The Newton-Schulz coefficients.
     table: Table = Table::to_raw, Table::from_raw;
     /// The number of Newton-Schulz steps.
-    steps: usize = ffi::int, count;
+    ns_steps: usize = ffi::int, count;
     /// Nesterov momentum, for AdamW too.
     nesterov: bool = i32::from, flag;
     /// How the momentum takes in the gradient.
@@ -208,7 +204,7 @@ group! {
     /// Multiplies the result by its inner product with Newton-Schulz's input.
     adaptive: bool = i32::from, flag;
     /// How Newton-Schulz is evaluated.
-    form: Form = Form::to_raw, Form::from_raw;
+    ns_form: NsForm = NsForm::to_raw, NsForm::from_raw;
 }
 
 impl Group {
@@ -239,7 +235,7 @@ impl Group {
     /// The same group, with every option filled in from the preset.
     pub fn resolved(&self) -> Result<Self> {
         let mut group = self.clone();
-        group.read(&self.describe(&mut Arena::default())?)?;
+        group.read(&self.describe(&mut Arena::default())?);
         Ok(group)
     }
 

@@ -41,15 +41,18 @@
 //! A call marked *collective* is made by every rank of the mesh, in the same order. Bad input on one
 //! rank is reported on all of them, and changes nothing. [`Step`] shows how borrows keep buffers safe.
 //!
+//! Every enum and every struct with public fields may grow, except [`TensorBox`] and [`NcclId`]. A
+//! value that only a newer libmuon knows matches the `_` arm, and prints as `Unknown(number)`.
+//!
 //! | Feature | What it adds |
 //! |---|---|
-//! | `candle` | The module `candle`, which implements `candle_nn::Optimizer` |
+//! | `candle` | The module `candle`, which implements `candle_nn::Optimizer` for candle 0.11 |
 //! | `half` | Tensors of `half::bf16` and `half::f16` |
-//! | `mpi` | `MeshBuilder::build_mpi`, for an rsmpi communicator, and a bundled build's MPI plugin |
-//! | `cuda` | A bundled build's CUDA and NCCL plugins |
+//! | `rsmpi` | `MeshBuilder::build_rsmpi`, for a communicator of the crate `mpi` 0.8 |
+//! | `cuda`, `mpi` | A bundled build's plugins |
 //! | `bundled`, `dynamic` | Where libmuon comes from; see [`sys`] |
 
-#![warn(missing_docs)]
+#![warn(missing_docs, missing_debug_implementations)]
 
 #[macro_use]
 mod ffi;
@@ -79,14 +82,14 @@ pub use meshmuon_sys as sys;
 pub use bucket::{Bucket, CollectiveOptions, Reduction, Request};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{
-    Algorithm, Decay, Form, Group, MomentumForm, Norm, Preconditioning, Preset, Scale, Table,
+    Algorithm, Decay, Group, MomentumForm, Norm, NsForm, Preconditioning, Preset, Scale, Table,
 };
 pub use mesh::{Axis, AxisInfo, Device, Mesh, TransportKind};
 pub use mesh_builder::{MeshBuilder, NcclId};
 pub use optimizer::{Optimizer, StatePtr};
-pub use optimizer_builder::{BucketSpec, OptimizerBuilder, OwnerPolicy};
+pub use optimizer_builder::{BucketConfig, OptimizerBuilder, OwnerPolicy};
 pub use orthogonalize::Orthogonalizer;
-pub use param::{Attention, AttentionRows, Param, Placement, Strategy, TensorBox, View};
+pub use param::{Attention, AttentionKind, MatrixView, Param, Placement, Strategy, TensorBox};
 pub use plan::{MatrixInfo, OptimizerInfo, ParamInfo, RankInfo};
 pub use stats::{Outcome, StepStats};
 pub use step::{NonFinite, Step, StepOptions};
@@ -94,6 +97,11 @@ pub use tensor::{DType, Element, Stream, Tensor};
 pub use tensors::{Role, Tensors};
 pub use transport::{Exchange, LogLevel, Transport};
 pub use workspace::Workspace;
+
+/// Runs the manual's examples.
+#[cfg(all(doctest, feature = "candle"))]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+struct Manual;
 
 /// The library's major, minor and patch version.
 pub fn version() -> Result<(u32, u32, u32)> {

@@ -85,7 +85,7 @@ impl Axis {
 }
 
 /// One axis of a mesh, as this rank sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct AxisInfo {
     /// Its name.
@@ -128,7 +128,7 @@ impl Drop for Handle {
 ///
 /// ```
 /// # use meshmuon::Mesh;
-/// let mesh = Mesh::builder().axis("replicate", 2).axis("shard", 4).plan_only(6)?;
+/// let mesh = Mesh::builder().axis("replicate", 2).axis("shard", 4).build_plan_only(6)?;
 /// let shard = mesh.select(&["shard"])?;
 /// assert_eq!((shard.rank(), shard.size()), (2, 4));
 /// assert_eq!(shard.root_ranks(), [4, 5, 6, 7]);
@@ -180,9 +180,9 @@ impl Mesh {
             axes,
             root_ranks,
             rank: info.rank as usize,
-            device: Device::from_raw(info.device)?,
+            device: Device::from_raw(info.device),
             device_index: info.device_index as usize,
-            transport: TransportKind::from_raw(info.transport)?,
+            transport: TransportKind::from_raw(info.transport),
         })
     }
 

@@ -48,7 +48,7 @@ impl MeshBuilder {
         self
     }
 
-    /// The device, or for [`plan_only`](Self::plan_only) the one to model. The default is the CPU.
+    /// The device, or on a plan-only mesh the one to model. The default is the CPU.
     pub fn device(mut self, device: Device) -> Self {
         self.device = device;
         self
@@ -113,7 +113,7 @@ impl MeshBuilder {
     }
 
     /// A mesh with no device and no transport, on which optimizers can be planned but not stepped.
-    pub fn plan_only(&self, rank: usize) -> Result<Mesh> {
+    pub fn build_plan_only(&self, rank: usize) -> Result<Mesh> {
         self.create(sys::MUON_TRANSPORT_PLAN_ONLY, rank, |_| Ok(()))
     }
 
@@ -123,14 +123,24 @@ impl MeshBuilder {
         self.create(sys::MUON_TRANSPORT_MPI_WORLD, 0, |_| Ok(()))
     }
 
-    /// A mesh over a duplicate of an rsmpi communicator. Start MPI with `Threading::Multiple`.
-    #[cfg(feature = "mpi")]
-    pub fn build_mpi(&self, communicator: &impl mpi::topology::Communicator) -> Result<Mesh> {
+    /// A mesh over a duplicate of a communicator from any MPI binding. MPI must have been started
+    /// with at least `MPI_THREAD_SERIALIZED`.
+    ///
+    /// # Safety
+    ///
+    /// `communicator` is what `MPI_Comm_c2f` gives for a communicator that outlives this call.
+    pub unsafe fn build_mpi_comm(&self, communicator: i32) -> Result<Mesh> {
         self.create(sys::MUON_TRANSPORT_MPI, 0, |desc| {
-            // SAFETY: the communicator is borrowed until the library has duplicated it.
-            desc.mpi_comm = unsafe { mpi::ffi::RSMPI_Comm_c2f(communicator.as_raw()) };
+            desc.mpi_comm = communicator;
             Ok(())
         })
+    }
+
+    /// As [`build_mpi_comm`](Self::build_mpi_comm), for an rsmpi communicator.
+    #[cfg(feature = "rsmpi")]
+    pub fn build_rsmpi(&self, communicator: &impl mpi::topology::Communicator) -> Result<Mesh> {
+        // SAFETY: the communicator is borrowed until the library has duplicated it.
+        unsafe { self.build_mpi_comm(mpi::ffi::RSMPI_Comm_c2f(communicator.as_raw())) }
     }
 
     /// A mesh over a new NCCL communicator. The device must be [`Device::Cuda`].
@@ -154,7 +164,7 @@ impl MeshBuilder {
     }
 
     /// A mesh over the host's own communication, which is dropped with the mesh's last user.
-    pub fn build_with(&self, rank: usize, transport: impl Transport) -> Result<Mesh> {
+    pub fn build_with_transport(&self, rank: usize, transport: impl Transport) -> Result<Mesh> {
         let mut callbacks = None;
         self.create(sys::MUON_TRANSPORT_CALLBACK, rank, |desc| {
             desc.callbacks = callbacks.insert(transport::callbacks(transport)?);

@@ -152,7 +152,7 @@ impl Optimizer {
         Ok(StatePtr {
             data: raw.data,
             shape,
-            dtype: DType::from_raw(raw.dtype)?,
+            dtype: DType::from_raw(raw.dtype),
         })
     }
 

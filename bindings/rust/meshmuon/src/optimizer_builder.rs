@@ -1,7 +1,7 @@
 use std::ptr;
 
 use crate::error::check;
-use crate::ffi::{self, Arena, Init};
+use crate::ffi::{self, Arena};
 use crate::{sys, DType, Error, Group, Mesh, Optimizer, Param, Result, Strategy};
 
 c_enum! {
@@ -19,7 +19,7 @@ c_enum! {
 /// Describes a bucket by parameter names. If any is given, each Muon parameter must match exactly one.
 #[derive(Clone, Debug, Default)]
 #[must_use]
-pub struct BucketSpec {
+pub struct BucketConfig {
     name: String,
     patterns: Vec<String>,
     owners: Vec<Option<usize>>,
@@ -29,7 +29,7 @@ pub struct BucketSpec {
     strategy: Strategy,
 }
 
-impl BucketSpec {
+impl BucketConfig {
     /// A bucket with no parameters yet. Its name appears in messages and in the plan.
     pub fn new(name: impl Into<String>) -> Self {
         Self {
@@ -79,7 +79,7 @@ impl BucketSpec {
     }
 
     fn describe(&self, arena: &mut Arena) -> Result<sys::muon_bucket_desc> {
-        Ok(sys::muon_bucket_desc {
+        Ok(filled!(sys::muon_bucket_desc {
             num_patterns: ffi::int(self.patterns.len()),
             name: arena.string(self.name.as_str())?,
             patterns: arena.strings(&self.patterns)?,
@@ -89,8 +89,7 @@ impl BucketSpec {
             owner_policy: self.owner_policy.to_raw(),
             max_bytes: ffi::long(self.max_bytes),
             strategy: self.strategy.to_raw(),
-            ..Init::init()?
-        })
+        }))
     }
 }
 
@@ -101,7 +100,7 @@ pub struct OptimizerBuilder {
     pub(crate) mesh: Option<Mesh>,
     pub(crate) params: Vec<Param>,
     pub(crate) groups: Vec<Group>,
-    buckets: Vec<BucketSpec>,
+    buckets: Vec<BucketConfig>,
     bucket_bytes: usize,
     max_workspace_bytes: usize,
     precision: Option<DType>,
@@ -136,7 +135,7 @@ impl OptimizerBuilder {
     }
 
     /// Adds a bucket. They run in this order; without any, they are automatic.
-    pub fn bucket(mut self, bucket: BucketSpec) -> Self {
+    pub fn bucket(mut self, bucket: BucketConfig) -> Self {
         self.buckets.push(bucket);
         self
     }
@@ -174,19 +173,15 @@ impl OptimizerBuilder {
     }
 
     /// The caller gives the workspace to [`Optimizer::set_workspace`].
-    pub fn caller_workspace(self) -> Self {
-        Self {
-            flags: self.flags | sys::MUON_OPTIMIZER_CALLER_WORKSPACE,
-            ..self
-        }
+    pub fn caller_workspace(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_OPTIMIZER_CALLER_WORKSPACE, on);
+        self
     }
 
     /// Never chooses kernels by timing them.
-    pub fn deterministic(self) -> Self {
-        Self {
-            flags: self.flags | sys::MUON_OPTIMIZER_DETERMINISTIC,
-            ..self
-        }
+    pub fn deterministic(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_OPTIMIZER_DETERMINISTIC, on);
+        self
     }
 
     /// Plans the optimizer, and allocates its state and workspace. Collective and blocking.
@@ -212,10 +207,7 @@ impl OptimizerBuilder {
         &self,
         arena: &mut Arena,
     ) -> Result<(sys::muon_optimizer_desc, Option<Error>)> {
-        let refused = sys::muon_optimizer_desc {
-            num_params: -1,
-            ..Init::init()?
-        };
+        let refused = filled!(sys::muon_optimizer_desc { num_params: -1 });
         Ok(self
             .describe(arena)
             .map_or_else(|reason| (refused, Some(reason)), |desc| (desc, None)))
@@ -224,7 +216,7 @@ impl OptimizerBuilder {
     fn describe(&self, arena: &mut Arena) -> Result<sys::muon_optimizer_desc> {
         let params: Result<Vec<_>> = self.params.iter().map(|p| p.describe(arena)).collect();
         let buckets: Result<Vec<_>> = self.buckets.iter().map(|b| b.describe(arena)).collect();
-        Ok(sys::muon_optimizer_desc {
+        Ok(filled!(sys::muon_optimizer_desc {
             num_params: ffi::int(self.params.len()),
             num_groups: ffi::int(self.groups.len()),
             num_buckets: ffi::int(self.buckets.len()),
@@ -238,7 +230,6 @@ impl OptimizerBuilder {
                 .map_or(sys::MUON_DTYPE_DEFAULT, DType::to_raw),
             owner_policy: self.owner_policy.to_raw(),
             flags: self.flags,
-            ..Init::init()?
-        })
+        }))
     }
 }

@@ -1,7 +1,7 @@
 use std::ptr;
 
 use crate::error::check;
-use crate::ffi::{Arena, Init};
+use crate::ffi::Arena;
 use crate::tensors::{check_access, describe};
 use crate::{sys, DType, Device, Error, Group, Mesh, Result, Stream, Tensor};
 
@@ -76,7 +76,7 @@ impl Orthogonalizer {
         let raw_input = describe(input, None, &mut arena)?;
         let raw_output = describe(output, input.shape.as_deref(), &mut arena)?;
         let group = self.group.describe(&mut arena)?;
-        let desc = sys::muon_orthogonalize_desc {
+        let desc = filled!(sys::muon_orthogonalize_desc {
             precision: self
                 .precision
                 .map_or(sys::MUON_DTYPE_DEFAULT, DType::to_raw),
@@ -84,8 +84,7 @@ impl Orthogonalizer {
             output: &raw_output,
             group: &group,
             stream: self.stream.to_raw(),
-            ..Init::init()?
-        };
+        });
         let mesh = self.mesh.as_ref().map_or(ptr::null_mut(), Mesh::as_raw);
         // SAFETY: host tensors are borrowed until the work is done. Whoever wrapped a device pointer
         // vouched for its lifetime.

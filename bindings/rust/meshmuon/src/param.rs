@@ -4,7 +4,7 @@ use crate::ffi::{self, Arena, Init};
 use crate::{sys, DType, Error, Mesh, Result};
 
 /// How one mesh axis divides a tensor. Axes apply in order, each to what the earlier ones left.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub enum Placement {
     /// Every rank of the axis holds the same elements.
@@ -47,7 +47,7 @@ impl Placement {
     }
 }
 
-/// A box of the global tensor that one rank holds.
+/// A box of the global tensor that one rank holds. Like its C struct, it never gains a field.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorBox {
     /// The holder, within the parameter's mesh.
@@ -69,13 +69,12 @@ impl TensorBox {
                 "{name}: {self:?} must have {ndim} dimensions"
             )));
         }
-        Ok(sys::muon_box {
+        Ok(filled!(sys::muon_box {
             rank: ffi::int(self.rank),
             origin: arena.sizes(&self.origin),
             extent: arena.sizes(&self.extent),
             local_origin: arena.sizes(&self.local_origin),
-            ..Init::init()?
-        })
+        }))
     }
 }
 
@@ -85,23 +84,23 @@ impl TensorBox {
 /// both given, and otherwise whichever of the two is not.
 ///
 /// ```
-/// # use meshmuon::View;
-/// let stacked_experts = View::new().batch([0]);
-/// let in_by_out = View::new().outputs([1]);
-/// let fused_qkv = View::new().sections([4096, 1024, 1024]);
+/// # use meshmuon::MatrixView;
+/// let stacked_experts = MatrixView::new().batch([0]);
+/// let in_by_out = MatrixView::new().outputs([1]);
+/// let fused_qkv = MatrixView::new().sections([4096, 1024, 1024]);
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 #[must_use]
-pub struct View {
+pub struct MatrixView {
     batch: Vec<i32>,
     outputs: Vec<i32>,
     inputs: Vec<i32>,
     sections: Vec<usize>,
-    groups: usize,
+    query_groups: usize,
     heads: usize,
 }
 
-impl View {
+impl MatrixView {
     /// One matrix, `[out, in...]`.
     pub fn new() -> Self {
         Self::default()
@@ -140,8 +139,11 @@ impl View {
     }
 
     /// With sections: the rows are this many query groups, each with its share of every section.
-    pub fn interleaved(self, groups: usize) -> Self {
-        Self { groups, ..self }
+    pub fn query_groups(self, query_groups: usize) -> Self {
+        Self {
+            query_groups,
+            ..self
+        }
     }
 
     /// Instead of sections: cuts the rows into this many equal matrices.
@@ -150,7 +152,7 @@ impl View {
     }
 
     fn describe(&self, arena: &mut Arena) -> Result<sys::muon_view> {
-        Ok(sys::muon_view {
+        Ok(filled!(sys::muon_view {
             num_batch_axes: ffi::int(self.batch.len()),
             num_output_axes: ffi::int(self.outputs.len()),
             num_input_axes: ffi::int(self.inputs.len()),
@@ -159,16 +161,15 @@ impl View {
             input_axes: arena.array(self.inputs.clone()),
             sections: arena.sizes(&self.sections),
             num_sections: ffi::int(self.sections.len()),
-            groups: ffi::int(self.groups),
+            query_groups: ffi::int(self.query_groups),
             heads: ffi::int(self.heads),
-            ..Init::init()?
-        })
+        }))
     }
 }
 
 c_enum! {
     /// Which heads a parameter's output rows hold.
-    AttentionRows {
+    AttentionKind {
         /// The query heads.
         Q = MUON_ATTENTION_Q,
         /// The key heads.
@@ -181,27 +182,38 @@ c_enum! {
 }
 
 /// Which attention heads a weight's or bias's output rows belong to, for QK-clip.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Attention {
-    /// What the rows hold.
-    pub rows: AttentionRows,
-    /// The number of query heads.
-    pub query_heads: usize,
-    /// The number of key heads.
-    pub key_heads: usize,
-    /// The rows of one head.
-    pub head_size: usize,
+    kind: AttentionKind,
+    query_heads: usize,
+    key_heads: usize,
+    head_size: usize,
 }
 
 impl Attention {
-    fn describe(self) -> Result<sys::muon_attention> {
-        Ok(sys::muon_attention {
-            rows: self.rows.to_raw(),
+    /// `query_heads` heads of `head_size` rows each, and as many key heads.
+    pub fn new(kind: AttentionKind, query_heads: usize, head_size: usize) -> Self {
+        Self {
+            kind,
+            query_heads,
+            key_heads: query_heads,
+            head_size,
+        }
+    }
+
+    /// The number of key heads, for grouped-query attention.
+    pub fn key_heads(self, key_heads: usize) -> Self {
+        Self { key_heads, ..self }
+    }
+
+    fn describe(&self) -> Result<sys::muon_attention> {
+        Ok(filled!(sys::muon_attention {
+            kind: self.kind.to_raw(),
             query_heads: ffi::int(self.query_heads),
             key_heads: ffi::int(self.key_heads),
             head_size: ffi::long(self.head_size),
-            ..Init::init()?
-        })
+        }))
     }
 }
 
@@ -236,7 +248,7 @@ pub struct Param {
     mesh: Option<Mesh>,
     placements: Vec<Placement>,
     boxes: Vec<TensorBox>,
-    view: Option<View>,
+    view: Option<MatrixView>,
     attention: Option<Attention>,
     pub(crate) group: usize,
     state_dtype: Option<DType>,
@@ -260,16 +272,6 @@ impl Param {
             strategy: Strategy::Auto,
             flags: 0,
         }
-    }
-
-    /// Its name.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// Its global shape.
-    pub fn shape(&self) -> &[usize] {
-        &self.shape
     }
 
     /// Its own mesh, a relative of the optimizer's. It is replicated along axes that are left out.
@@ -297,7 +299,7 @@ impl Param {
     }
 
     /// Which matrices it holds.
-    pub fn view(self, view: View) -> Self {
+    pub fn view(self, view: MatrixView) -> Self {
         Self {
             view: Some(view),
             ..self
@@ -331,25 +333,21 @@ impl Param {
     }
 
     /// Local tensors may be larger than the shard at their start. Give them their own shape.
-    pub fn padded(self) -> Self {
-        self.flag(sys::MUON_PARAM_PADDED)
+    pub fn padded(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_PARAM_PADDED, on);
+        self
     }
 
     /// The caller passes the state tensors to each step, zeroed at first.
-    pub fn caller_state(self) -> Self {
-        self.flag(sys::MUON_PARAM_CALLER_STATE)
+    pub fn caller_state(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_PARAM_CALLER_STATE, on);
+        self
     }
 
     /// Keeps an fp32 copy of the weight as part of the state.
-    pub fn master_weights(self) -> Self {
-        self.flag(sys::MUON_PARAM_MASTER_WEIGHTS)
-    }
-
-    fn flag(self, flag: i32) -> Self {
-        Self {
-            flags: self.flags | flag,
-            ..self
-        }
+    pub fn master_weights(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_PARAM_MASTER_WEIGHTS, on);
+        self
     }
 
     pub(crate) fn describe(&self, arena: &mut Arena) -> Result<sys::muon_param_desc> {
@@ -361,7 +359,7 @@ impl Param {
             .as_ref()
             .map(|view| view.describe(arena))
             .transpose()?;
-        Ok(sys::muon_param_desc {
+        Ok(filled!(sys::muon_param_desc {
             ndim: ffi::int(self.shape.len()),
             name: arena.string(self.name.as_str())?,
             shape: arena.sizes(&self.shape),
@@ -371,14 +369,18 @@ impl Param {
             num_placements: ffi::int(self.placements.len()),
             num_boxes: ffi::int(self.boxes.len()),
             view: arena.array(view),
-            attention: arena.array(self.attention.map(Attention::describe).transpose()?),
+            attention: arena.array(
+                self.attention
+                    .as_ref()
+                    .map(Attention::describe)
+                    .transpose()?
+            ),
             group: ffi::int(self.group),
             state_dtype: self
                 .state_dtype
                 .map_or(sys::MUON_DTYPE_DEFAULT, DType::to_raw),
             strategy: self.strategy.to_raw(),
             flags: self.flags,
-            ..Init::init()?
-        })
+        }))
     }
 }

@@ -7,7 +7,7 @@ use crate::ffi::{self, Init};
 use crate::{sys, DType, Optimizer, Result, Strategy, TensorBox};
 
 /// An optimizer's totals.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct OptimizerInfo {
     /// Parameters.
@@ -31,7 +31,7 @@ pub struct OptimizerInfo {
 }
 
 /// A parameter, as this rank sees it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct ParamInfo {
     /// Its name.
@@ -105,7 +105,7 @@ impl Optimizer {
             num_matrices: raw.num_matrices as usize,
             num_ranks: raw.num_ranks as usize,
             rank: raw.rank as usize,
-            precision: DType::from_raw(raw.precision)?,
+            precision: DType::from_raw(raw.precision),
             workspace_bytes: raw.workspace_bytes as usize,
             state_bytes: raw.state_bytes as usize,
         })
@@ -120,24 +120,21 @@ impl Optimizer {
                 ffi::int(index),
                 &mut raw,
             ))?;
-            let read_box = |index: usize| {
-                // A newer library may have made the struct longer.
-                let held = &*raw
-                    .boxes
-                    .byte_add(index * (*raw.boxes).struct_size as usize);
-                TensorBox {
-                    rank: held.rank as usize,
-                    origin: ffi::sizes(held.origin, raw.ndim),
-                    extent: ffi::sizes(held.extent, raw.ndim),
-                    local_origin: ffi::sizes(held.local_origin, raw.ndim),
-                }
+            let read_box = |held: &sys::muon_box| TensorBox {
+                rank: held.rank as usize,
+                origin: ffi::sizes(held.origin, raw.ndim),
+                extent: ffi::sizes(held.extent, raw.ndim),
+                local_origin: ffi::sizes(held.local_origin, raw.ndim),
             };
             let first_matrix = raw.first_matrix.max(0) as usize;
             Ok(ParamInfo {
                 name: ffi::string(raw.name),
                 shape: ffi::sizes(raw.shape, raw.ndim),
                 local_shape: ffi::sizes(raw.local_shape, raw.local_ndim),
-                boxes: (0..raw.num_boxes as usize).map(read_box).collect(),
+                boxes: ffi::slice(raw.boxes, raw.num_boxes)
+                    .iter()
+                    .map(read_box)
+                    .collect(),
                 local_elements: raw.local_elements as usize,
                 group: raw.group as usize,
                 bucket: raw.bucket as usize,
@@ -150,14 +147,16 @@ impl Optimizer {
     pub fn matrix_info(&self, index: usize) -> Result<MatrixInfo> {
         let mut raw = Init::init()?;
         // SAFETY: the handle is live.
-        check(unsafe { sys::muon_optimizer_get_matrix_info(self.as_raw(), ffi::int(index), &mut raw) })?;
+        check(unsafe {
+            sys::muon_optimizer_get_matrix_info(self.as_raw(), ffi::int(index), &mut raw)
+        })?;
         Ok(MatrixInfo {
             param: raw.param as usize,
             rows: raw.rows as usize,
             columns: raw.columns as usize,
             flops: raw.flops,
             bucket: raw.bucket as usize,
-            strategy: Strategy::from_raw(raw.strategy)?,
+            strategy: Strategy::from_raw(raw.strategy),
             owner: raw.owner.try_into().ok(),
             owner_rank: raw.owner_rank.try_into().ok(),
         })
@@ -167,7 +166,9 @@ impl Optimizer {
     pub fn rank_info(&self, rank: usize) -> Result<RankInfo> {
         let mut raw = Init::init()?;
         // SAFETY: the handle is live.
-        check(unsafe { sys::muon_optimizer_get_rank_info(self.as_raw(), ffi::int(rank), &mut raw) })?;
+        check(unsafe {
+            sys::muon_optimizer_get_rank_info(self.as_raw(), ffi::int(rank), &mut raw)
+        })?;
         Ok(RankInfo {
             num_matrices: raw.num_matrices as usize,
             flops: raw.flops,

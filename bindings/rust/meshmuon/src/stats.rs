@@ -23,7 +23,7 @@ c_enum! {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct StepStats {
-    /// Whether a non-finite gradient skipped the whole step.
+    /// Whether non-finite gradients left no parameter updated.
     pub skipped: bool,
     /// What became of each parameter.
     pub outcomes: Vec<Outcome>,
@@ -34,7 +34,7 @@ pub struct StepStats {
     /// Parameters whose gradient only some holders had.
     pub num_partial_grad: usize,
     /// The first such parameter's name.
-    pub partial_grad: Option<String>,
+    pub first_partial_grad: Option<String>,
     /// Parameters whose gradient was not finite.
     pub num_nonfinite: usize,
     /// The global norm, after the loss scale and before clipping.
@@ -70,17 +70,14 @@ impl StepStats {
         fill(&mut raw)?;
         let time = |seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default();
         // SAFETY: the name is null or lives as long as the plan, whose optimizer the caller borrows.
-        let partial_grad = unsafe { ffi::string(raw.partial_grad) };
+        let first_partial_grad = unsafe { ffi::string(raw.first_partial_grad) };
         Ok(Self {
             skipped: raw.skipped != 0,
-            outcomes: outcomes
-                .into_iter()
-                .map(Outcome::from_raw)
-                .collect::<Result<_>>()?,
+            outcomes: outcomes.into_iter().map(Outcome::from_raw).collect(),
             num_updated: raw.num_updated as usize,
             num_no_grad: raw.num_no_grad as usize,
             num_partial_grad: raw.num_partial_grad as usize,
-            partial_grad: (!raw.partial_grad.is_null()).then_some(partial_grad),
+            first_partial_grad: (!raw.first_partial_grad.is_null()).then_some(first_partial_grad),
             num_nonfinite: raw.num_nonfinite as usize,
             grad_norm: raw.grad_norm,
             num_exchanges: raw.num_exchanges as usize,

@@ -1,10 +1,10 @@
 use std::marker::PhantomData;
-use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{fmt, ptr};
 
 use crate::error::check;
-use crate::ffi::{self, Arena, Init};
+use crate::ffi::{self, Arena};
 use crate::tensors::{Call, Loan};
 use crate::{sys, Bucket, Device, Error, Group, Optimizer, Result, StepStats, Stream, Tensors};
 
@@ -21,7 +21,7 @@ c_enum! {
 }
 
 /// How a step runs. All but the stream are alike on every rank.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct StepOptions {
     nonfinite: Option<NonFinite>,
@@ -64,27 +64,21 @@ impl StepOptions {
     }
 
     /// Buckets are handed over one by one with [`Step::submit`]. Clipping is refused.
-    pub fn early(self) -> Self {
-        Self {
-            flags: self.flags | sys::MUON_STEP_EARLY,
-            ..self
-        }
+    pub fn early(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_STEP_EARLY, on);
+        self
     }
 
     /// On CUDA: captures the step once, and replays it after that.
-    pub fn graph(self) -> Self {
-        Self {
-            flags: self.flags | sys::MUON_STEP_GRAPH,
-            ..self
-        }
+    pub fn graph(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_STEP_GRAPH, on);
+        self
     }
 
     /// On CUDA: times the phases. The CPU always does.
-    pub fn timed(self) -> Self {
-        Self {
-            flags: self.flags | sys::MUON_STEP_TIMED,
-            ..self
-        }
+    pub fn timed(mut self, on: bool) -> Self {
+        self.flags = ffi::with_flag(self.flags, sys::MUON_STEP_TIMED, on);
+        self
     }
 
     fn describe(
@@ -100,7 +94,7 @@ impl StepOptions {
             NonFinite::SkipStep
         };
         let (tensors, num_tensors) = loan.as_raw();
-        Ok(sys::muon_step_desc {
+        Ok(filled!(sys::muon_step_desc {
             num_tensors,
             tensors,
             groups: Group::describe_all(groups, arena)?,
@@ -110,19 +104,18 @@ impl StepOptions {
             max_grad_norm: self.max_grad_norm,
             stream: self.stream.to_raw(),
             flags: self.flags,
-            ..Init::init()?
-        })
+        }))
     }
 }
 
 impl Optimizer {
     /// Takes a whole step with the default options. Collective and blocking.
     pub fn step(&mut self, tensors: Tensors<'_>) -> Result<StepStats> {
-        self.step_with(tensors, StepOptions::new())
+        self.step_with(tensors, &StepOptions::new())
     }
 
     /// Takes a whole step. Collective and blocking.
-    pub fn step_with(&mut self, tensors: Tensors<'_>, options: StepOptions) -> Result<StepStats> {
+    pub fn step_with(&mut self, tensors: Tensors<'_>, options: &StepOptions) -> Result<StepStats> {
         let loan = self.lend(&tensors, Call::Step)?;
         let mut arena = Arena::default();
         let desc = options.describe(&loan, self.groups(), &mut arena)?;
@@ -134,7 +127,7 @@ impl Optimizer {
 
     /// On CUDA, queues a whole step without blocking; another rank's bad input is then reported by a
     /// later call. On the CPU it blocks. Collective.
-    pub fn enqueue_step(&mut self, tensors: Tensors<'_>, options: StepOptions) -> Result<()> {
+    pub fn enqueue(&mut self, tensors: Tensors<'_>, options: &StepOptions) -> Result<()> {
         let loan = self.lend(&tensors, Call::Step)?;
         let mut arena = Arena::default();
         let desc = options.describe(&loan, self.groups(), &mut arena)?;
@@ -145,7 +138,7 @@ impl Optimizer {
 
     /// For a step inside the caller's CUDA graph. Call it before the capture, and before a replay
     /// that needs new hyperparameters or pointers. Local.
-    pub fn stage(&mut self, tensors: Tensors<'_>, options: StepOptions) -> Result<()> {
+    pub fn prepare_graph(&mut self, tensors: Tensors<'_>, options: &StepOptions) -> Result<()> {
         let loan = tensors.lend(Call::Step, Device::Cuda, &self.params)?;
         let mut arena = Arena::default();
         let desc = options.describe(&loan, self.groups(), &mut arena)?;
@@ -164,7 +157,7 @@ impl Optimizer {
     /// let mut weight = vec![0.0f32; 6];
     /// let bucket = optimizer.bucket(0)?;
     /// let tensors = Tensors::new().weight(0, &mut weight);
-    /// let stats = optimizer.step_while(Tensors::new(), StepOptions::new().early(), |step| {
+    /// let stats = optimizer.step_while(Tensors::new(), &StepOptions::new().early(true), |step| {
     ///     let grad = vec![1.0f32; 6]; // From the backward pass. The step takes it over.
     ///     step.submit(&bucket, tensors.grad(0, grad))
     /// })?;
@@ -174,7 +167,7 @@ impl Optimizer {
     pub fn step_while<'env, E: From<Error>>(
         &mut self,
         tensors: Tensors<'env>,
-        options: StepOptions,
+        options: &StepOptions,
         meanwhile: impl FnOnce(&Step<'_, 'env>) -> Result<(), E>,
     ) -> Result<StepStats, E> {
         let loan = self.lend(&tensors, Call::Step)?;
@@ -216,7 +209,7 @@ struct Lent<'env> {
 /// # use meshmuon::*;
 /// # fn f(optimizer: &mut Optimizer, mut weight: Vec<f32>) -> Result<StepStats> {
 /// let tensors = Tensors::new().weight(0, &mut weight);
-/// optimizer.step_while(tensors, StepOptions::new(), |_| {
+/// optimizer.step_while(tensors, &StepOptions::new(), |_| {
 ///     weight[0] = 1.0;
 ///     Ok(())
 /// })
@@ -229,7 +222,7 @@ struct Lent<'env> {
 /// # use meshmuon::*;
 /// # fn f(optimizer: &mut Optimizer, grad: Vec<f32>) -> Result<StepStats> {
 /// let tensors = Tensors::new().grad(0, &grad);
-/// optimizer.step_while(tensors, StepOptions::new(), |step| {
+/// optimizer.step_while(tensors, &StepOptions::new(), |step| {
 ///     std::mem::forget(step);
 ///     drop(grad);
 ///     Ok(())
@@ -242,7 +235,7 @@ struct Lent<'env> {
 /// ```compile_fail,E0597
 /// # use meshmuon::*;
 /// # fn f(optimizer: &mut Optimizer, bucket: &Bucket) -> Result<StepStats> {
-/// optimizer.step_while(Tensors::new(), StepOptions::new().early(), |step| {
+/// optimizer.step_while(Tensors::new(), &StepOptions::new().early(true), |step| {
 ///     let grad = vec![1.0f32; 6];
 ///     step.submit(bucket, Tensors::new().grad(0, &grad))?;
 ///     Ok(())
@@ -256,7 +249,7 @@ struct Lent<'env> {
 /// # use meshmuon::*;
 /// # fn f(optimizer: &mut Optimizer) -> Result<StepStats> {
 /// let mut escaped = None;
-/// optimizer.step_while(Tensors::new(), StepOptions::new(), |step| {
+/// optimizer.step_while(Tensors::new(), &StepOptions::new(), |step| {
 ///     escaped = Some(step);
 ///     Ok(())
 /// })
@@ -299,7 +292,7 @@ impl<'env> Step<'_, 'env> {
     }
 
     /// Waits up to `timeout`, and says whether the step is done. If it failed, returns its error.
-    pub fn poll(&self, timeout: Duration) -> Result<bool> {
+    pub fn query(&self, timeout: Duration) -> Result<bool> {
         let mut done = 0;
         // SAFETY: the handle is live.
         self.check(unsafe {
@@ -327,6 +320,12 @@ impl<'env> Step<'_, 'env> {
 
     fn check(&self, status: sys::muon_status) -> Result<()> {
         check(status).map_err(|error| self.lent().refusal.clone().unwrap_or(error))
+    }
+}
+
+impl fmt::Debug for Step<'_, '_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Step").finish_non_exhaustive()
     }
 }
 

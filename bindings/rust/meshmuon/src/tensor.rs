@@ -16,6 +16,16 @@ c_enum! {
     }
 }
 
+impl DType {
+    fn size(self) -> Option<usize> {
+        match self {
+            Self::F32 => Some(4),
+            Self::BF16 | Self::F16 => Some(2),
+            Self::Unknown(_) => None,
+        }
+    }
+}
+
 mod sealed {
     pub trait Sealed {}
 }
@@ -127,6 +137,9 @@ impl Tensor<'_> {
         if shape.len() != strides.len() {
             return refuse("needs one stride for each dimension");
         }
+        if offset != 0 && self.dtype.size().is_none() {
+            return refuse("needs a newer meshmuon crate, which knows the element's size");
+        }
         let empty = shape.contains(&0);
         if !empty && !lies_within(&shape, &strides, offset, self.len) {
             return refuse(&format!("reaches outside {} elements", self.len));
@@ -140,7 +153,7 @@ impl Tensor<'_> {
     }
 
     pub(crate) fn first_element(&self) -> *mut c_void {
-        let size = if self.dtype == DType::F32 { 4 } else { 2 };
+        let size = self.dtype.size().unwrap_or(0);
         self.base.wrapping_add(self.offset * size).cast()
     }
 }

@@ -5,7 +5,7 @@ use std::panic::{catch_unwind, AssertUnwindSafe};
 use std::time::Duration;
 use std::{ptr, slice};
 
-use crate::ffi::{self, Init};
+use crate::ffi;
 use crate::{sys, Error, ErrorKind, Result};
 
 /// Transfers that must all be started before any is waited for.
@@ -22,7 +22,7 @@ pub struct Exchange<'a> {
     pub timeout: Duration,
 }
 
-/// Communication that the host lends to [`MeshBuilder::build_with`](crate::MeshBuilder::build_with).
+/// Communication that the host lends to a [mesh](crate::MeshBuilder::build_with_transport).
 ///
 /// It is called from several threads at once, for different tags, and must not call this crate.
 /// A panic becomes an [`ErrorKind::Transport`].
@@ -36,21 +36,12 @@ pub trait Transport: Send + Sync + 'static {
 
 /// The library owns the transport from here on, and drops it through `release`.
 pub(crate) fn callbacks<T: Transport>(transport: T) -> Result<sys::muon_callbacks> {
-    Ok(sys::muon_callbacks {
+    Ok(filled!(sys::muon_callbacks {
         exchange: Some(exchange::<T>),
         abort: Some(abort::<T>),
         release: Some(release::<T>),
         user: Box::into_raw(Box::new(transport)).cast(),
-        ..Init::init()?
-    })
-}
-
-/// # Safety
-/// `first` points to `count` messages, which a newer library may have made longer.
-unsafe fn messages(first: *const sys::muon_message, count: i32) -> Vec<sys::muon_message> {
-    // SAFETY: by the contract; `struct_size` is the array's stride.
-    let read = |index| unsafe { *first.byte_add(index * (*first).struct_size as usize) };
-    (0..count as usize).map(read).collect()
+    }))
 }
 
 unsafe extern "C" fn exchange<T: Transport>(
@@ -61,13 +52,13 @@ unsafe extern "C" fn exchange<T: Transport>(
     // call, and no receive overlaps another buffer.
     let (transport, raw, exchange) = unsafe {
         let raw = &*raw;
-        let send = |m: sys::muon_message| {
+        let send = |m: &sys::muon_message| {
             (
                 m.peer as usize,
                 slice::from_raw_parts(m.data.cast(), m.bytes as usize),
             )
         };
-        let receive = |m: sys::muon_message| {
+        let receive = |m: &sys::muon_message| {
             (
                 m.peer as usize,
                 slice::from_raw_parts_mut(m.data.cast(), m.bytes as usize),
@@ -75,12 +66,12 @@ unsafe extern "C" fn exchange<T: Transport>(
         };
         let exchange = Exchange {
             tag: raw.tag as u32,
-            sends: messages(raw.sends, raw.num_sends)
-                .into_iter()
+            sends: ffi::slice(raw.sends, raw.num_sends)
+                .iter()
                 .map(send)
                 .collect(),
-            receives: messages(raw.receives, raw.num_receives)
-                .into_iter()
+            receives: ffi::slice(raw.receives, raw.num_receives)
+                .iter()
                 .map(receive)
                 .collect(),
             timeout: Duration::from_millis(raw.timeout_ms.max(0) as u64),
@@ -148,6 +139,5 @@ impl std::fmt::Debug for Logger {
 pub(crate) unsafe extern "C" fn log(user: *mut c_void, level: i32, message: *const c_char) {
     // SAFETY: `user` is a live `Logger`, and `message` a C string.
     let (logger, message) = unsafe { (&*user.cast::<Logger>(), ffi::string(message)) };
-    let level = LogLevel::from_raw(level).unwrap_or(LogLevel::Debug);
-    without_unwinding(|| (logger.0)(level, &message));
+    without_unwinding(|| (logger.0)(LogLevel::from_raw(level), &message));
 }

@@ -15,7 +15,7 @@ fn unsharding_gathers_uneven_shards_while_other_work_runs() {
             .weight(0, shard)
             .with(Role::FullWeight, 0, &mut full);
         let bucket = optimizer.bucket(0).unwrap();
-        let meanwhile = |request: &Request| request.poll(Duration::from_secs(60));
+        let meanwhile = |request: &Request| request.query(Duration::from_secs(60));
         assert!(bucket
             .unshard_while(tensors, &CollectiveOptions::new(), meanwhile)
             .unwrap());

@@ -38,10 +38,7 @@ fn named<const N: usize>(vars: [(&str, &Var); N]) -> [(String, Var); N] {
 #[test]
 fn matrices_follow_the_reference_and_the_rest_follow_candles_adamw() {
     let (matrix, bias, peer_bias) = (zeros(&[9, 4]), zeros(&[9]), zeros(&[9]));
-    let config = Config {
-        adamw: Group::adamw().lr(0.001),
-        ..Config::default()
-    };
+    let config = Config::new().adamw(Group::adamw().lr(0.001));
     let mut muon =
         Muon::from_named(named([("fc.weight", &matrix), ("fc.bias", &bias)]), config).unwrap();
     let mut adamw = candle_nn::AdamW::new_lr(vec![peer_bias.clone()], 0.001).unwrap();
@@ -66,7 +63,7 @@ fn matrices_follow_the_reference_and_the_rest_follow_candles_adamw() {
 #[test]
 fn a_transposed_gradient_and_a_bf16_variable_are_read_rightly() {
     let var = Var::zeros((9, 4), DType::BF16, &Device::Cpu).unwrap();
-    let mut muon = Muon::new(vec![var.clone()], Config::default()).unwrap();
+    let mut muon = Muon::new(vec![var.clone()], Config::new()).unwrap();
     let transposed = var.t().unwrap().to_dtype(DType::F32).unwrap();
     let loss = (transposed * tensor(noise(1, 36), &[4, 9]))
         .unwrap()
@@ -89,7 +86,7 @@ fn replicas_order_variables_by_name_and_step_on_the_mean_gradient() {
             .lock()
             .unwrap()
             .extend(names.map(|name| (name.to_owned(), zeros(&[6, 4]))));
-        let config = Config::default().replicated(mesh);
+        let config = Config::new().data_parallel(mesh);
         let refused = Muon::new(vars.all_vars(), config.clone()).unwrap_err();
         assert!(refused.to_string().contains("from_varmap"));
 
@@ -122,10 +119,7 @@ fn a_tied_variable_is_updated_once_by_adamw_and_an_unused_one_not_at_all() {
         ("wte.weight", &tied),
         ("x.weight", &unused),
     ]);
-    let config = Config {
-        muon: Group::muon().weight_decay(0.5),
-        ..Config::default()
-    };
+    let config = Config::new().muon(Group::muon().weight_decay(0.5));
     let mut muon = Muon::from_named(vars, config).unwrap();
     muon.backward_step(&loss(&tied, vec![1.0; 24])).unwrap();
     assert_close(&values(&tied), &[-0.001; 24], 1e-4);
@@ -156,6 +150,6 @@ fn routing_goes_by_a_variables_own_module_and_its_shape() {
 #[test]
 fn an_f64_variable_is_refused_by_name() {
     let var = Var::zeros((2, 3), DType::F64, &Device::Cpu).unwrap();
-    let error = Muon::from_named(named([("wide", &var)]), Config::default()).unwrap_err();
+    let error = Muon::from_named(named([("wide", &var)]), Config::new()).unwrap_err();
     assert!(error.to_string().contains("wide is F64"), "{error}");
 }

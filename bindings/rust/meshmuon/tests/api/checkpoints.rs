@@ -41,7 +41,7 @@ fn a_checkpoint_of_two_ranks_resumes_exactly_on_one_or_three() {
 fn the_callers_state_loads_into_the_librarys() {
     let (folder, momentum) = (Scratch::new("state"), noise(1, 6));
     let tensors = Tensors::new().with(Role::Momentum, 0, &momentum);
-    alone(Param::new("w", [2, 3]).caller_state())
+    alone(Param::new("w", [2, 3]).caller_state(true))
         .save(&folder.0, tensors)
         .unwrap();
     let mut optimizer = alone(Param::new("w", [2, 3]));

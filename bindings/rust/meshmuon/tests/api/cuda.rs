@@ -66,7 +66,7 @@ fn train(runtime: &Library, rank: usize, id: &NcclId) -> Result<Vec<f32>> {
         .mesh(&mesh)
         .param(param)
         .precision(DType::F32);
-    let mut optimizer = builder.caller_workspace().build()?;
+    let mut optimizer = builder.caller_workspace(true).build()?;
 
     let bytes = optimizer.info()?.workspace_bytes;
     assert_refused(
@@ -93,13 +93,13 @@ fn train(runtime: &Library, rank: usize, id: &NcclId) -> Result<Vec<f32>> {
     let tensors = |grad| Tensors::new().weight(0, on_gpu(weight)).grad(0, grad);
     let options = StepOptions::new().stream(stream);
     assert_refused(
-        optimizer.step_with(tensors(noise(1, 30).into()), options),
+        optimizer.step_with(tensors(noise(1, 30).into()), &options),
         "is in Cpu memory",
     );
-    optimizer.enqueue_step(tensors(on_gpu(grads[0])), options)?;
+    optimizer.enqueue(tensors(on_gpu(grads[0])), &options)?;
     assert_eq!(
         optimizer
-            .step_with(tensors(on_gpu(grads[1])), options)?
+            .step_with(tensors(on_gpu(grads[1])), &options)?
             .num_updated,
         1
     );

@@ -7,6 +7,7 @@ mod checkpoints;
 mod coverage;
 mod cuda;
 mod meshes;
+mod newer_library;
 mod plans;
 mod safety;
 mod steps;

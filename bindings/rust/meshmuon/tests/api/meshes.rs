@@ -13,7 +13,7 @@ fn meshes_are_selected_flattened_and_reshaped_by_name() {
         .axis("replicate", 2)
         .axis("shard", 3)
         .axis("tp", 2)
-        .plan_only(9)
+        .build_plan_only(9)
         .unwrap();
     let coordinates: Vec<_> = mesh.axes().iter().map(|axis| axis.coordinate).collect();
     assert_eq!(coordinates, [1, 1, 1]);
@@ -136,7 +136,7 @@ fn a_transport_written_in_rust_carries_a_step_and_is_dropped_afterwards() {
     let (post, grad) = (Arc::new(Post::default()), noise(1, 35));
     let train = |rank| {
         let mesh = mesh_of(2)
-            .build_with(rank, Mailbox(rank, post.clone()))
+            .build_with_transport(rank, Mailbox(rank, post.clone()))
             .unwrap();
         let mut optimizer = sharded(&mesh, [7, 5]);
         let grad = local(&optimizer.params()[0], &grad);
@@ -168,7 +168,7 @@ fn a_transports_error_or_panic_becomes_the_calls_error() {
         }
     }
     let failure = |kind| {
-        let mesh = mesh_of(2).build_with(0, Broken(kind));
+        let mesh = mesh_of(2).build_with_transport(0, Broken(kind));
         let builder = Optimizer::builder().param(Param::new("w", [2, 3]));
         mesh.and_then(|mesh| builder.mesh(&mesh).build())
             .unwrap_err()

@@ -7,7 +7,7 @@ fn a_plan_only_mesh_divides_equal_matrices_evenly_and_cannot_step() {
     let mesh = Mesh::builder()
         .axis("shard", 4)
         .device(Device::Cuda)
-        .plan_only(3)
+        .build_plan_only(3)
         .unwrap();
     let layer =
         |index| Param::new(format!("layers.{index}"), [10, 6]).placements([Placement::Shard(0)]);
@@ -44,13 +44,13 @@ fn an_owner_is_numbered_within_its_buckets_mesh() {
     let mesh = Mesh::builder()
         .axis("shard", 2)
         .axis("tp", 2)
-        .plan_only(0)
+        .build_plan_only(0)
         .unwrap();
     let optimizer = Optimizer::builder()
         .mesh(&mesh)
         .param(Param::new("mlp.up", [8, 4]).placements([Placement::Shard(0), Placement::Replicate]))
         .bucket(
-            BucketSpec::new("mlp")
+            BucketConfig::new("mlp")
                 .pattern_owned_by("mlp.*", 1)
                 .axes(["shard"]),
         )
@@ -67,7 +67,7 @@ fn an_owner_is_numbered_within_its_buckets_mesh() {
 
 #[test]
 fn a_bad_description_is_refused_with_the_parameters_name() {
-    let param = Param::new("layers.3.qkv", [64, 8]).view(View::new().sections([32, 8, 8]));
+    let param = Param::new("layers.3.qkv", [64, 8]).view(MatrixView::new().sections([32, 8, 8]));
     assert_refused(Optimizer::builder().param(param).build(), "layers.3.qkv");
     let capped = Optimizer::builder()
         .param(Param::new("w", [64, 8]))
@@ -83,5 +83,4 @@ fn the_library_describes_itself() {
         env!("CARGO_PKG_VERSION")
     );
     assert!(library_info_json().unwrap().contains("cpu"));
-    assert_eq!(ErrorKind::Timeout.c_name().unwrap(), "MUON_ERROR_TIMEOUT");
 }

@@ -59,15 +59,10 @@ fn layouts_that_leave_their_memory_are_refused() {
 
 #[test]
 fn a_buffer_of_the_wrong_size_is_refused_in_every_role() {
-    let attention = Attention {
-        rows: AttentionRows::Q,
-        query_heads: 4,
-        key_heads: 4,
-        head_size: 1,
-    };
+    let attention = Attention::new(AttentionKind::Q, 4, 1);
     let param = Param::new("w", [4, 3])
-        .caller_state()
-        .master_weights()
+        .caller_state(true)
+        .master_weights(true)
         .attention(attention);
     let builder = Optimizer::builder()
         .group(Group::muon().qk_threshold(1.0))
@@ -160,7 +155,7 @@ fn memory_of_the_wrong_device_is_refused() {
     assert_refused(optimizer.step(tensors), "w: the Grad is in Cuda memory");
     let tensors = Tensors::new().weight(0, &mut weight);
     assert_refused(
-        optimizer.stage(tensors, StepOptions::new()),
+        optimizer.prepare_graph(tensors, &StepOptions::new()),
         "needs Cuda memory",
     );
 }
@@ -217,7 +212,7 @@ fn a_panic_or_an_error_in_mid_step_ends_the_step_before_the_buffers_return() {
             true => panic!("in the backward pass"),
             false => Err(Error::new(ErrorKind::Io, "no data")),
         };
-        let step = || optimizer.step_while(tensors, StepOptions::new(), interrupt);
+        let step = || optimizer.step_while(tensors, &StepOptions::new(), interrupt);
         match catch_unwind(AssertUnwindSafe(step)) {
             Ok(result) => assert_eq!(result.unwrap_err().message(), "no data"),
             Err(_) => assert!(panics),
@@ -229,7 +224,7 @@ fn a_panic_or_an_error_in_mid_step_ends_the_step_before_the_buffers_return() {
 #[test]
 fn an_early_step_that_lacks_a_bucket_is_an_error_and_not_a_hang() {
     let mut optimizer = alone(Param::new("w", [4, 3]));
-    let result = optimizer.step_while(Tensors::new(), StepOptions::new().early(), |_| {
+    let result = optimizer.step_while(Tensors::new(), &StepOptions::new().early(true), |_| {
         Result::<()>::Ok(())
     });
     assert_eq!(result.unwrap_err().kind(), ErrorKind::InvalidState);

@@ -109,13 +109,19 @@ fn views_cut_a_tensor_into_separate_matrices() {
     };
     let fused = |shape: &[usize], view| first_step(Param::new("w", shape).view(view), &grad);
     assert_eq!(
-        fused(&[12, 4], View::new().sections([8, 2, 2])),
+        fused(&[12, 4], MatrixView::new().sections([8, 2, 2])),
         separate(&[8, 2, 2])
     );
-    assert_eq!(fused(&[12, 4], View::new().heads(2)), separate(&[6, 6]));
-    assert_eq!(fused(&[2, 6, 4], View::new().batch([0])), separate(&[6, 6]));
+    assert_eq!(
+        fused(&[12, 4], MatrixView::new().heads(2)),
+        separate(&[6, 6])
+    );
+    assert_eq!(
+        fused(&[2, 6, 4], MatrixView::new().batch([0])),
+        separate(&[6, 6])
+    );
 
-    let in_by_out = Param::new("w", [4, 12]).view(View::new().outputs([1]).inputs([0]));
+    let in_by_out = Param::new("w", [4, 12]).view(MatrixView::new().outputs([1]).inputs([0]));
     assert_eq!(
         transpose(&first_step(in_by_out, &transpose(&grad, 4)), 12),
         separate(&[12])
@@ -148,7 +154,7 @@ fn an_update_tensor_and_the_callers_state_replace_the_librarys() {
         .grad(0, &grad)
         .with(Role::Update, 0, &mut update)
         .with(Role::Momentum, 0, &mut momentum);
-    alone(Param::new("w", [5, 3]).caller_state())
+    alone(Param::new("w", [5, 3]).caller_state(true))
         .step(tensors)
         .unwrap();
     assert_eq!(update.to_vec(), first_step(Param::new("w", [5, 3]), &grad));
@@ -195,7 +201,7 @@ fn statistics_report_the_norm_and_what_was_skipped() {
         .weights(&mut weights)
         .grad(0, &[6.0f32, 0.0, 0.0, 8.0]);
     let options = StepOptions::new().loss_scale(2.0).max_grad_norm(1.0);
-    let stats = optimizer.step_with(tensors, options).unwrap();
+    let stats = optimizer.step_with(tensors, &options).unwrap();
     assert_eq!(stats.outcomes, [Outcome::Updated, Outcome::NoGrad]);
     assert!((stats.grad_norm - 5.0).abs() < 1e-6 && !stats.skipped);
 
@@ -207,7 +213,7 @@ fn statistics_report_the_norm_and_what_was_skipped() {
     assert!(stats.skipped && weights == before);
 
     let tensors = Tensors::new().weights(&mut weights).grads(&grads);
-    let stats = optimizer.step_with(tensors, StepOptions::new().nonfinite(NonFinite::SkipParam));
+    let stats = optimizer.step_with(tensors, &StepOptions::new().nonfinite(NonFinite::SkipParam));
     assert_eq!(
         stats.unwrap().outcomes,
         [Outcome::Updated, Outcome::NonFinite]
@@ -222,7 +228,10 @@ fn a_gradient_missing_on_one_rank_is_reported_by_name_on_all() {
         if mesh.rank() == 0 {
             tensors.push(Role::Grad, 0, noise(1, 6));
         }
-        sharded(mesh, [4, 3]).step(tensors).unwrap().partial_grad
+        sharded(mesh, [4, 3])
+            .step(tensors)
+            .unwrap()
+            .first_partial_grad
     });
     assert_eq!(stats, [Some("w".to_owned()), Some("w".to_owned())]);
 }
@@ -234,15 +243,15 @@ fn an_early_step_takes_buckets_in_any_order_from_any_thread() {
         let mut builder = Optimizer::builder().mesh(mesh);
         for name in ["a", "b"] {
             builder = builder.param(Param::new(name, [6, 4]).placements([Placement::Shard(0)]));
-            builder = builder.bucket(BucketSpec::new(name).pattern(name));
+            builder = builder.bucket(BucketConfig::new(name).pattern(name));
         }
         let mut optimizer = builder.build().unwrap();
         let (buckets, info) = (optimizer.buckets().unwrap(), optimizer.params()[0].clone());
         let mut shards = [[0.0f32; 12]; 2];
         let pending = shards.iter_mut().enumerate().rev();
-        let stats = optimizer.step_while(Tensors::new(), StepOptions::new().early(), |step| {
+        let stats = optimizer.step_while(Tensors::new(), &StepOptions::new().early(true), |step| {
             for (index, shard) in pending {
-                assert!(!step.poll(Duration::ZERO)?);
+                assert!(!step.query(Duration::ZERO)?);
                 let tensors = Tensors::new()
                     .weight(index, shard)
                     .grad(index, local(&info, &grads[index]));
@@ -250,7 +259,7 @@ fn an_early_step_takes_buckets_in_any_order_from_any_thread() {
                 std::thread::scope(|scope| scope.spawn(submit).join().unwrap())?;
             }
             step.wait()?;
-            step.poll(Duration::ZERO).map(|done| assert!(done))
+            step.query(Duration::ZERO).map(|done| assert!(done))
         });
         assert_eq!(stats.unwrap().num_updated, 2);
         for (shard, grad) in shards.iter().zip(&grads) {
@@ -264,12 +273,7 @@ fn an_early_step_takes_buckets_in_any_order_from_any_thread() {
 
 #[test]
 fn qk_clip_scales_the_rows_of_a_head_over_the_threshold() {
-    let attention = Attention {
-        rows: AttentionRows::Q,
-        query_heads: 2,
-        key_heads: 2,
-        head_size: 1,
-    };
+    let attention = Attention::new(AttentionKind::Q, 2, 1);
     let mut optimizer = Optimizer::builder()
         .group(Group::muon().lr(0.0).qk_threshold(10.0))
         .param(Param::new("q", [2, 3]).attention(attention))
@@ -304,7 +308,7 @@ fn extending_keeps_the_state_and_adds_groups() {
     assert_eq!(optimizer.param_index("new"), Some(1));
 
     let tensors = Tensors::new().weights(&mut weights).grad(1, noise(2, 15));
-    optimizer.enqueue_step(tensors, StepOptions::new()).unwrap();
+    optimizer.enqueue(tensors, &StepOptions::new()).unwrap();
     let mut reference = Reference::new(&[0.0; 15], 5);
     reference.step(&noise(2, 15), 0.5);
     assert_close(&weights[1], &reference.weight, 1e-3);
@@ -313,7 +317,7 @@ fn extending_keeps_the_state_and_adds_groups() {
 #[test]
 fn a_callers_workspace_gives_the_same_bits_and_comes_back_when_replaced() {
     let builder = Optimizer::builder()
-        .caller_workspace()
+        .caller_workspace(true)
         .param(Param::new("w", [9, 4]));
     let mut optimizer = builder.build().unwrap();
     let bytes = optimizer.info().unwrap().workspace_bytes;
@@ -342,7 +346,7 @@ fn a_callers_workspace_gives_the_same_bits_and_comes_back_when_replaced() {
 fn orthogonalizing_a_batch_follows_a_custom_table() {
     let table = [[1.5, -0.5, 0.0], [2.0, -1.5, 0.5]];
     let (input, mut output) = (noise(1, 30), vec![0.0f32; 30]);
-    let orthogonalizer = Orthogonalizer::new().group(Group::muon().coefficients(table).steps(2));
+    let orthogonalizer = Orthogonalizer::new().group(Group::muon().coefficients(table).ns_steps(2));
     orthogonalizer
         .run(Tensor::from(&input).shaped([2, 3, 5]).unwrap(), &mut output)
         .unwrap();
@@ -373,7 +377,7 @@ fn half_weights_are_the_rounded_master_weights() {
     let mut weight = [bf16::ZERO; 15];
     let mut optimizer = alone(
         Param::new("w", [5, 3])
-            .master_weights()
+            .master_weights(true)
             .state_dtype(DType::BF16),
     );
     optimizer
