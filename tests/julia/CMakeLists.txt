@@ -16,7 +16,7 @@ set(runtests --compile=min "${package}/test/runtests.jl")
 set(load_path "${package}" ${MUON_JULIA_PACKAGES} @stdlib)
 list(JOIN load_path : load_path)
 set(environment "JULIA_LOAD_PATH=${load_path}" "MUON_LIBRARY=$<TARGET_FILE:muon>"
-    "CC=${CMAKE_C_COMPILER}" OPENBLAS_NUM_THREADS=1)
+    "MUON_NEWER_LIBRARY=$<TARGET_FILE:newer_library>" "CC=${CMAKE_C_COMPILER}" OPENBLAS_NUM_THREADS=1)
 
 function(add_julia_test name)
   add_test(NAME ${name} COMMAND ${ARGN})

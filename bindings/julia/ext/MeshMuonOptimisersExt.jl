@@ -47,7 +47,7 @@ const MAX_PLANS = 64
 const MESH = Base.OncePerProcess{Mesh}(Mesh)
 
 function with_plan(use::Function, size::Dims, algorithm::Symbol, view::MatrixView)
-    key = (size, algorithm, ntuple(field -> getfield(view, field), nfields(view)))
+    key = (size, algorithm, view)
     @lock PLANS begin
         plans = PLANS[]
         length(plans) >= MAX_PLANS && !haskey(plans, key) && close(last(pop!(plans)))

@@ -15,7 +15,10 @@ const SCALARS = Dict(
 const PREAMBLE = """
 # @generated from muon.h by gen/generate.jl. Do not edit.
 
-"The C ABI as it stands in `muon.h`, which documents it. Every call lets the garbage collector run."
+\"\"\"
+The C ABI as it stands in `muon.h`, which documents it. Every call lets the garbage collector run.
+Structs gain fields in later versions, so fill one with its `_init` function, never by its constructor.
+\"\"\"
 module LibMuon
 
 using ..MeshMuon: library_symbol

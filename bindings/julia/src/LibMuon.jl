@@ -1,12 +1,15 @@
 # @generated from muon.h by gen/generate.jl. Do not edit.
 
-"The C ABI as it stands in `muon.h`, which documents it. Every call lets the garbage collector run."
+"""
+The C ABI as it stands in `muon.h`, which documents it. Every call lets the garbage collector run.
+Structs gain fields in later versions, so fill one with its `_init` function, never by its constructor.
+"""
 module LibMuon
 
 using ..MeshMuon: library_symbol
 
-const MUON_VERSION_MAJOR = Int32(0)
-const MUON_VERSION_MINOR = Int32(1)
+const MUON_VERSION_MAJOR = Int32(1)
+const MUON_VERSION_MINOR = Int32(0)
 const MUON_VERSION_PATCH = Int32(0)
 
 const MUON_MAX_RANKS = Int32(65536)
@@ -274,7 +277,7 @@ struct muon_view
     input_axes::Ptr{Int32}
     sections::Ptr{Int64}
     num_sections::Int32
-    groups::Int32
+    query_groups::Int32
     heads::Int32
     reserved::Int32
 end
@@ -290,7 +293,7 @@ const MUON_ATTENTION_QKV_INTERLEAVED = Int32(3)
 
 struct muon_attention
     struct_size::UInt32
-    rows::Int32
+    kind::Int32
     query_heads::Int32
     key_heads::Int32
     head_size::Int64
@@ -366,8 +369,8 @@ const MUON_TABLE_POLAR_EXPRESS = Int32(2)
 const MUON_TABLE_DEEPSEEK_V4 = Int32(3)
 const MUON_TABLE_CUSTOM = Int32(4)
 
-const MUON_FORM_AUTO = Int32(0)
-const MUON_FORM_STANDARD = Int32(1)
+const MUON_NS_FORM_AUTO = Int32(0)
+const MUON_NS_FORM_STANDARD = Int32(1)
 
 const MUON_PRESET_TORCH = Int32(0)
 const MUON_PRESET_OPTAX = Int32(1)
@@ -389,7 +392,7 @@ struct muon_group_desc
     coefficients::Ptr{Float64}
     num_coefficient_rows::Int32
     table::Int32
-    steps::Int32
+    ns_steps::Int32
     nesterov::Int32
     momentum_form::Int32
     norm::Int32
@@ -397,7 +400,7 @@ struct muon_group_desc
     decay::Int32
     preconditioning::Int32
     adaptive::Int32
-    form::Int32
+    ns_form::Int32
     reserved::Int32
 end
 
@@ -698,7 +701,7 @@ struct muon_step_stats
     num_partial_grad::Int32
     num_nonfinite::Int32
     num_exchanges::Int32
-    partial_grad::Ptr{Cchar}
+    first_partial_grad::Ptr{Cchar}
     grad_norm::Float64
     bytes_sent::Int64
     bytes_received::Int64

@@ -14,15 +14,16 @@ module MeshMuon
 using Libdl: Libdl
 using LinearAlgebra: Adjoint, Transpose
 
+# A later name is `public`, never exported, so that it cannot clash with another package's.
 export MuonError, DeviceArray
-export Mesh, thread_meshes, submesh, merge_axes, shutdown, abort
+export Mesh, thread_meshes, select_axes, flatten_axes, shutdown, abort
 export Replicate, Shard, StridedShard, Owned, Flat, Box, MatrixView, Attention, Param
-export MuonGroup, AdamWGroup, BucketSpec, Optimizer, extend!, buckets, shard
-export step!, begin_step, submit!, unshard!, begin_unshard, reduce_gradients!, begin_reduce
+export MuonGroup, AdamWGroup, BucketConfig, Optimizer, extend!, buckets, shard
+export step!, begin_step!, submit!, unshard!, begin_unshard!, reduce_gradients!, begin_reduce!
 export save_checkpoint, load_checkpoint!, orthogonalize, orthogonalize!, MuonRule
-public LibMuon, Group, Bucket, Step, StepStats, Request, library_info, library_version
-public nccl_unique_id, set_num_threads!, set_workspace!, stage!, get_state, set_state!
-public step_counts, set_step_counts!, info, param_info, matrices, rank_info, plan_json
+public LibMuon, Placement, Group, Bucket, Step, StepStats, Request, library_info_json, library_version
+public nccl_unique_id, set_num_threads!, set_workspace!, prepare_graph!, get_state, set_state!
+public step_counts, set_step_counts!, info, param_info, matrix_info, rank_info, plan_json
 
 include("library.jl")
 include("LibMuon.jl")

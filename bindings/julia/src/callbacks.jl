@@ -11,8 +11,7 @@ function log_line(user::Ptr{Cvoid}, level::Int32, message::Ptr{Cchar})::Nothing
 end
 
 function load_messages(address::Ptr{C.muon_message}, count::Int32)::Vector{Pair{Int,Vector{UInt8}}}
-    return map(0:count-1) do index
-        message = unsafe_load(address + index * unsafe_load(address).struct_size)
+    return map(load_array(address, count)) do message
         Int(message.peer) => unsafe_wrap(Array, Ptr{UInt8}(message.data), message.bytes)
     end
 end
@@ -20,10 +19,10 @@ end
 function run_exchange(user::Ptr{Cvoid}, address::Ptr{C.muon_exchange})::Int32
     exchange = unsafe_load(address)
     try
-        invokelatest(unsafe_pointer_to_objref(user)[].exchange, Int(exchange.tag),
-                     load_messages(exchange.sends, exchange.num_sends),
-                     load_messages(exchange.receives, exchange.num_receives),
-                     exchange.timeout_ms / 1000)
+        invokelatest(unsafe_pointer_to_objref(user)[].exchange,
+                     (tag=Int(exchange.tag), sends=load_messages(exchange.sends, exchange.num_sends),
+                      receives=load_messages(exchange.receives, exchange.num_receives),
+                      timeout=exchange.timeout_ms / 1000))
         return C.MUON_OK
     catch error
         text = sprint(showerror, error)

@@ -92,8 +92,7 @@ function call(entry::Function, arguments...; roots::Vector{Any}=Any[])
 end
 
 "As `call`, for a function that may wait. Other tasks run meanwhile."
-function call_blocking(entry::Function, arguments...;
-                       roots::Vector{Any}=Any[])
+function call_blocking(entry::Function, arguments...; roots::Vector{Any}=Any[])
     return on_worker(() -> call(entry, arguments...; roots))
 end
 
@@ -102,8 +101,7 @@ Calls the collective `entry(owner, describe(roots), rest...)`, and returns the r
 throws, the call is still made with `refusal(roots)`, a description that the library refuses: it
 then tells the other ranks, who would otherwise wait for this one.
 """
-function call_collective(describe::Function, refusal::Function,
-                         entry::Function, owner::Resource,
+function call_collective(describe::Function, refusal::Function, entry::Function, owner::Resource,
                          rest...)::Vector{Any}
     roots = Any[]
     description = try

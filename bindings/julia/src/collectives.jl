@@ -11,11 +11,11 @@ wait_entry(::Request)::Function = C.muon_request_wait
 
 function begin_collective(
     entry::Function, bucket::Bucket, trees::Pair...;
-    over::Union{Nothing,Mesh}=nothing, wire_type::Union{Nothing,Type}=nothing,
+    mesh::Union{Nothing,Mesh}=nothing, dtype::Union{Nothing,Type}=nothing,
     reduction::Symbol=:mean, stream::Union{Nothing,Ptr,Integer}=nothing,
 )::Request
     created = Ref{Ptr{C.muon_request}}()
-    shared = (mesh=over, stream, dtype=dtype_of(wire_type), reduction=encode(REDUCTIONS, reduction))
+    shared = (; mesh, stream, dtype=dtype_of(dtype), reduction=encode(REDUCTIONS, reduction))
     refusal(roots) = build(C.muon_collective_desc, roots; shared..., num_tensors=-1)
     describe(roots) = build(C.muon_collective_desc, roots; shared...,
                             tensor_fields(bucket.optimizer, roots, trees...; input=:full_grad)...)
@@ -25,19 +25,19 @@ function begin_collective(
 end
 
 """
-    begin_unshard(full_model, bucket, model; options...) -> Request
+    begin_unshard!(full_model, bucket, model; options...) -> Request
 
 Starts [`unshard!`](@ref) for one bucket.
 """
-begin_unshard(full_model, bucket::Bucket, model; options...)::Request = begin_collective(
+begin_unshard!(full_model, bucket::Bucket, model; options...)::Request = begin_collective(
     C.muon_bucket_unshard, bucket, :full_weight => full_model, :weight => model; options...)
 
 """
-    begin_reduce(gradients, bucket, full_gradients; options...) -> Request
+    begin_reduce!(gradients, bucket, full_gradients; options...) -> Request
 
 Starts [`reduce_gradients!`](@ref) for one bucket.
 """
-begin_reduce(gradients, bucket::Bucket, full_gradients; options...)::Request = begin_collective(
+begin_reduce!(gradients, bucket::Bucket, full_gradients; options...)::Request = begin_collective(
     C.muon_bucket_reduce, bucket, :grad => gradients, :full_grad => full_gradients; options...)
 
 function each_bucket(start::Function, optimizer::Optimizer)::Nothing
@@ -51,13 +51,14 @@ function each_bucket(start::Function, optimizer::Optimizer)::Nothing
 end
 
 """
-    unshard!(full_model, optimizer, model; over, wire_type, stream) -> full_model
+    unshard!(full_model, optimizer, model; mesh, dtype, stream) -> full_model
 
-Fills `full_model` from the ranks' shards in `model`. Collective. `over` is the data-parallel
+Fills `full_model` from the ranks' shards in `model`. Collective. `mesh` is the data-parallel
 sub-mesh, if that is not the whole mesh; a full array is then this rank's tensor-parallel slice.
+`dtype` is the element type on the wire.
 """
 function unshard!(full_model, optimizer::Optimizer, model; options...)
-    each_bucket(bucket -> begin_unshard(full_model, bucket, model; options...), optimizer)
+    each_bucket(bucket -> begin_unshard!(full_model, bucket, model; options...), optimizer)
     return full_model
 end
 
@@ -68,6 +69,6 @@ Fills this rank's shards in `gradients` with the `:mean` or `:sum` of the ranks'
 and returns them. Collective. The other options are those of [`unshard!`](@ref).
 """
 function reduce_gradients!(gradients, optimizer::Optimizer, full_gradients; options...)
-    each_bucket(bucket -> begin_reduce(gradients, bucket, full_gradients; options...), optimizer)
+    each_bucket(bucket -> begin_reduce!(gradients, bucket, full_gradients; options...), optimizer)
     return gradients
 end

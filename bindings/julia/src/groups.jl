@@ -12,7 +12,7 @@ mutable struct Group
     scale_factor::Float64
     qk_threshold::Float64
     safety_factor::Float64
-    steps::Int
+    ns_steps::Int
     nesterov::Bool
     adaptive::Bool
     table::Union{Symbol,Vector{NTuple{3,Float64}}}
@@ -21,7 +21,7 @@ mutable struct Group
     scale::Symbol
     decay::Symbol
     preconditioning::Symbol
-    form::Symbol
+    ns_form::Symbol
 end
 
 const PRESETS = Choices("preset", "MUON_PRESET_")
@@ -33,10 +33,10 @@ const GROUP_CHOICES = (
     scale=Choices("scale", "MUON_SCALE_"),
     decay=Choices("decay", "MUON_DECAY_"),
     preconditioning=Choices("preconditioning", "MUON_PRECONDITION_"),
-    form=Choices("form", "MUON_FORM_"),
+    ns_form=Choices("ns_form", "MUON_NS_FORM_"),
 )
 
-function Group(preset::Union{Nothing,Symbol}; options...)
+function preset_group(preset::Union{Nothing,Symbol}; options...)::Group
     raw = defaults(C.muon_group_desc)
     isnothing(preset) || call(C.muon_group_desc_init_preset, raw, sizeof(raw[]), encode(PRESETS, preset))
     fields = map(fieldnames(Group)) do name
@@ -75,10 +75,11 @@ Muon's hyperparameters: the library's defaults, or those of the `preset` `:torch
 - `scale`: `:shape`, `:long_side`, `:ratio` or `:none`
 - `decay`: `:decoupled`, `:decoupled_scaled` or `:l2`
 - `table`: `:jordan`, `:quintic`, `:polar_express`, `:deepseek_v4`, or rows `(a, b, c)`
-- `steps`, `safety_factor`, `adaptive`, and `form`: `:auto` or `:standard`
+- `ns_steps`, `safety_factor`, `adaptive`, and `ns_form`: `:auto` or `:standard`
 - `preconditioning`: `:frobenius`, `:spectral`, `:aol` or `:schatten`
 """
-MuonGroup(; preset::Union{Nothing,Symbol}=nothing, options...)::Group = Group(preset; options...)
+MuonGroup(; preset::Union{Nothing,Symbol}=nothing, options...)::Group =
+    preset_group(preset; options...)
 
 """
     AdamWGroup(; lr, betas, eps, weight_decay, nesterov, decay)
@@ -86,7 +87,7 @@ MuonGroup(; preset::Union{Nothing,Symbol}=nothing, options...)::Group = Group(pr
 AdamW's hyperparameters, with PyTorch's defaults. `betas` sets the fields `momentum` and `beta2`.
 """
 function AdamWGroup(; betas::Union{Nothing,Tuple{Real,Real}}=nothing, options...)::Group
-    group = Group(:adamw; options...)
+    group = preset_group(:adamw; options...)
     isnothing(betas) || ((group.momentum, group.beta2) = betas)
     return group
 end

@@ -1,10 +1,22 @@
 # Finding libmuon. It is opened at the first call, so the package loads and precompiles without it.
 
 const LIBRARY_NAME = "libmuon.so.1"
+const FOLDER_IN_SDK = "/share/meshmuon/julia/MeshMuon"
+
+"The file that `MUON_LIBRARY` names, or that of the SDK which holds `package`, or the loader's."
+function library_path(package::Union{Nothing,String})::String
+    chosen = get(ENV, "MUON_LIBRARY", "")
+    isempty(chosen) || return isdir(chosen) ? joinpath(chosen, LIBRARY_NAME) : chosen
+    folder = isnothing(package) || !isdir(package) ? "" : realpath(package)
+    endswith(folder, FOLDER_IN_SDK) || return LIBRARY_NAME
+    prefix = chopsuffix(folder, FOLDER_IN_SDK)
+    paths = filter(isfile, ["$prefix/$name/$LIBRARY_NAME" for name in ("lib", "lib64")])
+    return get(paths, 1, LIBRARY_NAME)
+end
 
 function open_library()::Ptr{Cvoid}
-    chosen = get(ENV, "MUON_LIBRARY", "")
-    path = isempty(chosen) ? LIBRARY_NAME : isdir(chosen) ? joinpath(chosen, LIBRARY_NAME) : chosen
+    # Not `@__DIR__`, which is where the package was when it was precompiled.
+    path = library_path(pkgdir(@__MODULE__))
     library = try
         Libdl.dlopen(path)
     catch reason
@@ -39,7 +51,7 @@ end
 library_version()::VersionNumber = version_of(C.muon_version())
 
 "JSON that describes the devices, transports and kernels found, and why any is missing."
-function library_info()::String
+function library_info_json()::String
     json = Ref{Ptr{Cchar}}()
     call(C.muon_library_info_json, json)
     return unsafe_string(json[])

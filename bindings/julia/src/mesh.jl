@@ -6,13 +6,14 @@ The last axis changes fastest, and ranks count from 0. Collective.
 
 `transport` is one of
 - `:threads`: a single rank. [`thread_meshes`](@ref) makes several.
-- `:mpi`: `MPI_COMM_WORLD`, or the communicator whose Fortran integer is `comm`. One axis may have
+- `:mpi`: `MPI_COMM_WORLD`, or the communicator whose Fortran integer is `mpi_comm`. One axis may have
   the size -1, for whatever the communicator leaves.
 - `:nccl`, with `rank` and an `nccl_id` from [`nccl_unique_id`](@ref), or with an `nccl_comm`.
 - `:plan_only`, with `rank`: optimizers can be planned and read, but not stepped.
-- a function `(tag, sends, receives, seconds)`, with `rank`, that carries out transfers. Each is a
-  `peer => bytes`, valid during the call. It is called from other threads, and must start all the
-  transfers before it waits for any. `on_abort()` should make running calls return.
+- a function, with `rank`, that carries out an exchange. Its one argument has the properties `tag`,
+  `timeout` in seconds, and `sends` and `receives`, which list `peer => bytes` that are valid during
+  the call. It is called from other threads, and must start all the transfers before it waits for
+  any. `on_abort()` should make running calls return.
 
 Other options are `device` (`:cpu` or `:cuda`), `device_index` (CUDA's number), `num_threads`,
 `timeout` in seconds, `bandwidths` in bytes per second for each axis, `flops`, and a function
@@ -42,19 +43,19 @@ function by_axis(values::NamedTuple, names::Tuple, default)::Vector
     return Any[get(values, name, default) for name in names]
 end
 
-function transport_code(transport, comm::Union{Nothing,Integer})::Int32
-    if !isnothing(comm) && transport !== :mpi
-        throw(ArgumentError("comm needs transport = :mpi"))
+function transport_code(transport, mpi_comm::Union{Nothing,Integer})::Int32
+    if !isnothing(mpi_comm) && transport !== :mpi
+        throw(ArgumentError("mpi_comm needs transport = :mpi"))
     end
     transport isa Symbol || return C.MUON_TRANSPORT_CALLBACK
-    transport === :mpi && isnothing(comm) && return C.MUON_TRANSPORT_MPI_WORLD
+    transport === :mpi && isnothing(mpi_comm) && return C.MUON_TRANSPORT_MPI_WORLD
     return encode(TRANSPORTS, transport)
 end
 
 function build_mesh(
     axes::NamedTuple, roots::Vector{Any};
     transport=:threads, device::Symbol=:cpu, rank::Union{Nothing,Integer}=nothing,
-    comm::Union{Nothing,Integer}=nothing, nccl_id::Union{Nothing,Vector{UInt8}}=nothing,
+    mpi_comm::Union{Nothing,Integer}=nothing, nccl_id::Union{Nothing,Vector{UInt8}}=nothing,
     nccl_comm::Union{Nothing,Ptr}=nothing, device_index::Union{Nothing,Integer}=nothing,
     num_threads::Union{Nothing,Integer}=nothing, timeout::Union{Nothing,Real}=nothing,
     bandwidths=nothing, flops::Union{Nothing,Real}=nothing, log=nothing, on_abort=nothing,
@@ -66,7 +67,7 @@ function build_mesh(
         C.muon_mesh_desc, roots;
         num_axes=length(axes), axis_names=keys(axes), axis_sizes=values(axes),
         axis_bandwidths=per_axis(bandwidths, axes), rank, device=encode(DEVICES, device),
-        device_index, num_threads, transport=transport_code(transport, comm), mpi_comm=comm,
+        device_index, num_threads, transport=transport_code(transport, mpi_comm), mpi_comm,
         nccl_id=isnothing(nccl_id) ? nothing : point(Ptr{UInt8}, nccl_id, roots), nccl_comm,
         callbacks=transport isa Symbol ? nothing : [build_callbacks(transport, on_abort, roots)],
         timeout_ms=isnothing(timeout) ? nothing : ceil(Int64, 1000 * timeout), flops,
@@ -111,22 +112,22 @@ function derive_mesh(entry::Function, mesh::Mesh, arguments...; roots::Vector{An
 end
 
 """
-    submesh(mesh, axes::Symbol...)
+    select_axes(mesh, axes::Symbol...)
 
 The sub-mesh through this rank along the named axes, in that order.
 """
-function submesh(mesh::Mesh, axes::Symbol...)::Mesh
+function select_axes(mesh::Mesh, axes::Symbol...)::Mesh
     roots = Any[]
     names = point(Ptr{Ptr{Cchar}}, axes, roots)
     return derive_mesh(C.muon_mesh_select, mesh, names, length(axes); roots)
 end
 
 """
-    merge_axes(mesh, (:a, :b) => :name)
+    flatten_axes(mesh, (:a, :b) => :name)
 
 The same ranks, with the named axes flattened into one, which stands where the first of them stood.
 """
-function merge_axes(mesh::Mesh, (axes, name)::Pair{<:Any,Symbol})::Mesh
+function flatten_axes(mesh::Mesh, (axes, name)::Pair{<:Any,Symbol})::Mesh
     roots = Any[]
     names = point(Ptr{Ptr{Cchar}}, axes, roots)
     return derive_mesh(C.muon_mesh_flatten, mesh, names, length(axes), String(name); roots)

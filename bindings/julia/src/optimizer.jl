@@ -1,10 +1,10 @@
 """
-    BucketSpec(patterns...; name, axes, owner_policy, max_bytes, strategy)
+    BucketConfig(patterns...; name, axes, owner_policy, max_bytes, strategy)
 
 Describes a bucket: the parameters whose names match the glob `patterns` travel together. A pattern
 may be `"glob" => owner`, with a rank of the bucket's mesh. `axes` names that mesh's axes.
 """
-struct BucketSpec
+struct BucketConfig
     patterns::Vector{String}
     owners::Vector{Int}
     name::Union{Nothing,String}
@@ -12,17 +12,17 @@ struct BucketSpec
     owner_policy::Symbol
     max_bytes::Int
     strategy::Symbol
+
+    function BucketConfig(patterns::Union{AbstractString,Pair{<:AbstractString,<:Integer}}...;
+                          name::Union{Nothing,AbstractString}=nothing, axes=(),
+                          owner_policy::Symbol=:balanced, max_bytes::Integer=0, strategy::Symbol=:auto)
+        owned = [pattern isa Pair ? pattern : pattern => -1 for pattern in patterns]
+        return new(first.(owned), last.(owned), name, collect(Symbol, as_tuple(axes)),
+                   owner_policy, max_bytes, strategy)
+    end
 end
 
-function BucketSpec(patterns::Union{AbstractString,Pair{<:AbstractString,<:Integer}}...;
-                    name::Union{Nothing,AbstractString}=nothing, axes=(),
-                    owner_policy::Symbol=:balanced, max_bytes::Integer=0, strategy::Symbol=:auto)
-    owned = [pattern isa Pair ? pattern : pattern => -1 for pattern in patterns]
-    return BucketSpec(first.(owned), last.(owned), name, collect(Symbol, as_tuple(axes)),
-                      owner_policy, max_bytes, strategy)
-end
-
-function build_bucket(bucket::BucketSpec, roots::Vector{Any})::C.muon_bucket_desc
+function build_bucket(bucket::BucketConfig, roots::Vector{Any})::C.muon_bucket_desc
     return build(C.muon_bucket_desc, roots; bucket.name, bucket.patterns, bucket.owners,
                  num_patterns=length(bucket.patterns), axis_names=bucket.axes,
                  num_axes=length(bucket.axes), bucket.max_bytes,
@@ -48,7 +48,7 @@ end
 ```
 
 - `muon`, `adamw`: the two usual groups. `groups`: a named tuple of more.
-- `buckets`: [`BucketSpec`](@ref)s, in the order that they run; automatic by default.
+- `buckets`: [`BucketConfig`](@ref)s, in the order that they run; automatic by default.
 - `bucket_bytes`, `max_workspace_bytes`, and `owner_policy` (`:balanced` or `:round_robin`).
 - `precision`: the element type of Newton-Schulz.
 - `deterministic`: never choose kernels by timing them.
@@ -109,7 +109,7 @@ Optimizer(model; options...) = Optimizer(no_options, model; options...)
 function Optimizer(
     describe::Function, model;
     mesh::Mesh=Mesh(), muon::Group=MuonGroup(), adamw::Group=AdamWGroup(), groups::NamedTuple=(;),
-    buckets::AbstractVector=BucketSpec[], bucket_bytes::Integer=0, max_workspace_bytes::Integer=0,
+    buckets::AbstractVector=BucketConfig[], bucket_bytes::Integer=0, max_workspace_bytes::Integer=0,
     owner_policy::Symbol=:balanced, precision::Union{Nothing,Type}=nothing,
     deterministic::Bool=false, caller_workspace::Bool=false,
 )
@@ -136,7 +136,7 @@ Adds parameters, groups and buckets, keeping the state. Buckets and a caller's w
 obtained or set again. Collective.
 """
 function extend!(describe::Function, optimizer::Optimizer, model;
-                 groups::NamedTuple=(;), buckets::AbstractVector=BucketSpec[])::Optimizer
+                 groups::NamedTuple=(;), buckets::AbstractVector=BucketConfig[])::Optimizer
     all_groups = merge(optimizer.groups, groups)
     local params, indices
     call_collective(refused_optimizer, C.muon_optimizer_extend, optimizer) do roots

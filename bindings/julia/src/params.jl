@@ -39,59 +39,66 @@ struct Flat <: Placement
 end
 
 """
-    Box(rank, ranges...; at)
+    Box(rank, ranges...; local_origin)
 
-`rank` holds `x[ranges...]`, starting at the index `at` of its own array (by default, all ones).
+`rank` holds `x[ranges...]`, starting at the index `local_origin` of its own array (by default, all
+ones).
 """
 struct Box
     rank::Int
     ranges::Tuple{Vararg{UnitRange{Int}}}
-    at::Dims
-end
+    local_origin::Dims
 
-function Box(rank::Integer, ranges::AbstractUnitRange...; at::Dims=map(_ -> 1, ranges))
-    return Box(rank, UnitRange{Int}.(ranges), at)
+    function Box(rank::Integer, ranges::AbstractUnitRange...; local_origin::Dims=map(_ -> 1, ranges))
+        return new(rank, UnitRange{Int}.(ranges), local_origin)
+    end
 end
 
 """
-    MatrixView(; output, input, batch, sections, groups, heads)
+    MatrixView(; outputs, inputs, batch, sections, query_groups, heads)
 
-Which matrices a parameter holds. `output`, `input` and `batch` are each a dimension or a tuple of
-them, slowest first. Dimensions left out are batch dimensions if both `output` and `input` are
+Which matrices a parameter holds. `outputs`, `inputs` and `batch` are each a dimension or a tuple of
+them, slowest first. Dimensions left out are batch dimensions if both `outputs` and `inputs` are
 given, and otherwise whichever of the two is not.
 
-The outputs may be cut into `sections` (fused QKV), interleaved in query `groups`, or into `heads`
-equal matrices.
+The outputs may be cut into `sections` (fused QKV), which may be interleaved in `query_groups`, or
+into `heads` equal matrices.
 
 With no dimension named, a matrix is `(out, in)`, and an array of four or more dimensions is a
-convolution `(kw, kh, in, out)`. One of three dimensions must name some: `output = 3` for a
+convolution `(kw, kh, in, out)`. One of three dimensions must name some: `outputs = 3` for a
 convolution, `batch = 3` for a stack of matrices.
 """
-Base.@kwdef struct MatrixView
-    output::Union{Int,Dims} = ()
-    input::Union{Int,Dims} = ()
-    batch::Union{Int,Dims} = ()
-    sections::Union{Dims,Vector{Int}} = ()
-    groups::Int = 0
-    heads::Int = 0
+struct MatrixView
+    outputs::Dims
+    inputs::Dims
+    batch::Dims
+    sections::Dims
+    query_groups::Int
+    heads::Int
+
+    function MatrixView(; outputs=(), inputs=(), batch=(), sections=(), query_groups::Integer=0,
+                        heads::Integer=0)
+        return new(as_tuple(outputs), as_tuple(inputs), as_tuple(batch), as_tuple(sections),
+                   query_groups, heads)
+    end
 end
 
 """
-    Attention(rows; query_heads, key_heads = query_heads, head_size)
+    Attention(kind; query_heads, key_heads = query_heads, head_size)
 
-Which heads a parameter's outputs belong to, for QK-clip. `rows` is `:q`, `:k`, `:qkv` or
+Which heads a parameter's outputs belong to, for QK-clip. `kind` is `:q`, `:k`, `:qkv` or
 `:qkv_interleaved`.
 """
 struct Attention
-    rows::Symbol
+    kind::Symbol
     query_heads::Int
     key_heads::Int
     head_size::Int
-end
 
-function Attention(rows::Symbol; query_heads::Integer, key_heads::Integer=query_heads,
-                   head_size::Integer)
-    return Attention(rows, query_heads, key_heads, head_size)
+    function Attention(kind::Symbol; query_heads::Integer, key_heads::Integer=query_heads,
+                       head_size::Integer)
+        return new(kind, query_heads, key_heads, head_size)
+    end
 end
 
 """
@@ -105,7 +112,7 @@ Describes a parameter by its global size. Every rank gives the same description.
 - `group`: a group's name; `:muon` for two or more dimensions, and otherwise `:adamw`.
 - `view`: a [`MatrixView`](@ref). `attention`: an [`Attention`](@ref).
 - `strategy`: `:auto`, `:owner`, `:duplicated`, `:distributed_gram` or `:blockwise`.
-- `state_type`: the element type of the moments.
+- `state_dtype`: the element type of the moments.
 - `master_weights`: keep a `Float32` copy of the weight.
 - `caller_state`: the caller passes `momentum`, `variance` and `master` to each call.
 - `padded`: local arrays may be larger than the shard at their start.
@@ -120,22 +127,22 @@ struct Param
     view::MatrixView
     attention::Union{Nothing,Attention}
     strategy::Symbol
-    state_type::Type
+    state_dtype::Type
     master_weights::Bool
     caller_state::Bool
     padded::Bool
-end
 
-function Param(
-    name::Union{AbstractString,Symbol}, size::Tuple{Vararg{Integer}};
-    placements::Union{Placement,Tuple,NamedTuple,AbstractVector}=(), boxes=Box[],
-    mesh::Union{Nothing,Mesh}=nothing, group::Symbol=length(size) >= 2 ? :muon : :adamw,
-    view::MatrixView=MatrixView(), attention::Union{Nothing,Attention}=nothing,
-    strategy::Symbol=:auto, state_type::Type=Float32, master_weights::Bool=false,
-    caller_state::Bool=false, padded::Bool=false,
-)
-    return Param(String(name), Int.(size), placements, collect(Box, boxes), mesh, group, view,
-                 attention, strategy, state_type, master_weights, caller_state, padded)
+    function Param(
+        name::Union{AbstractString,Symbol}, size::Tuple{Vararg{Integer}};
+        placements::Union{Placement,Tuple,NamedTuple,AbstractVector}=(), boxes=Box[],
+        mesh::Union{Nothing,Mesh}=nothing, group::Symbol=length(size) >= 2 ? :muon : :adamw,
+        view::MatrixView=MatrixView(), attention::Union{Nothing,Attention}=nothing,
+        strategy::Symbol=:auto, state_dtype::Type=Float32, master_weights::Bool=false,
+        caller_state::Bool=false, padded::Bool=false,
+    )
+        return new(String(name), Int.(size), placements, collect(Box, boxes), mesh, group, view,
+                   attention, strategy, state_dtype, master_weights, caller_state, padded)
+    end
 end
 
 function Base.show(io::IO, param::Param)
@@ -144,7 +151,7 @@ function Base.show(io::IO, param::Param)
     print(io, ")")
 end
 
-const ATTENTION_ROWS = Choices("rows", "MUON_ATTENTION_")
+const ATTENTION_KINDS = Choices("kind", "MUON_ATTENTION_")
 
 function zero_based(dim::Int, size::Dims)::Int
     1 <= dim <= length(size) || throw(ArgumentError("an array of size $size has no dimension $dim"))
@@ -168,31 +175,31 @@ function build_placements(param::Param, mesh::Mesh, roots::Vector{Any})::Vector
 end
 
 function build_box(box::Box, size::Dims, roots::Vector{Any})::C.muon_box
-    length(box.ranges) == length(box.at) == length(size) ||
+    length(box.ranges) == length(box.local_origin) == length(size) ||
         throw(ArgumentError("$box does not have $(length(size)) dimensions"))
     return build(C.muon_box, roots; box.rank, origin=first.(box.ranges) .- 1,
-                 extent=length.(box.ranges), local_origin=box.at .- 1)
+                 extent=length.(box.ranges), local_origin=box.local_origin .- 1)
 end
 
 function build_view(view::MatrixView, size::Dims, is_muon::Bool, roots::Vector{Any})::C.muon_view
-    output, input, batch = as_tuple(view.output), as_tuple(view.input), as_tuple(view.batch)
-    if all(isempty, (output, input, batch)) && length(size) >= 3
+    (; outputs, inputs, batch) = view
+    if all(isempty, (outputs, inputs, batch)) && length(size) >= 3
         is_muon && length(size) == 3 && throw(ArgumentError(
-            "an array of size $size needs a view: MatrixView(output = 3) for a convolution, " *
+            "an array of size $size needs a view: MatrixView(outputs = 3) for a convolution, " *
             "MatrixView(batch = 3) for a stack of matrices"))
-        output, input = (length(size),), Tuple(length(size)-1:-1:1)
+        outputs, inputs = (length(size),), Tuple(length(size)-1:-1:1)
     end
     axes(dims) = Int[zero_based(dim, size) for dim in dims]
-    return build(C.muon_view, roots; view.groups, view.heads, view.sections,
+    return build(C.muon_view, roots; view.query_groups, view.heads, view.sections,
                  num_sections=length(view.sections),
-                 output_axes=axes(output), num_output_axes=length(output),
-                 input_axes=axes(input), num_input_axes=length(input),
+                 output_axes=axes(outputs), num_output_axes=length(outputs),
+                 input_axes=axes(inputs), num_input_axes=length(inputs),
                  batch_axes=axes(batch), num_batch_axes=length(batch))
 end
 
 build_attention(::Nothing, ::Vector{Any})::Tuple = ()
 build_attention(attention::Attention, roots::Vector{Any})::Tuple =
-    (build(C.muon_attention, roots; rows=encode(ATTENTION_ROWS, attention.rows),
+    (build(C.muon_attention, roots; kind=encode(ATTENTION_KINDS, attention.kind),
            attention.query_heads, attention.key_heads, attention.head_size),)
 
 "Runs `body`, and puts `name` before the message of an `ArgumentError`."
@@ -219,7 +226,7 @@ function build_param(param::Param, mesh::Mesh, groups::NamedTuple, roots::Vector
         num_boxes=length(param.boxes),
         view=needs_view ? (build_view(param.view, param.size, is_muon, roots),) : nothing,
         attention=build_attention(param.attention, roots), group=group - 1,
-        state_dtype=dtype_of(param.state_type), strategy=encode(STRATEGIES, param.strategy),
+        state_dtype=dtype_of(param.state_dtype), strategy=encode(STRATEGIES, param.strategy),
         flags=flag(param.padded, C.MUON_PARAM_PADDED) |
               flag(param.caller_state, C.MUON_PARAM_CALLER_STATE) |
               flag(param.master_weights, C.MUON_PARAM_MASTER_WEIGHTS),

@@ -10,7 +10,7 @@ end
     info(optimizer)
 
 The totals: `num_params`, `num_groups`, `num_buckets`, `num_matrices`, `num_ranks`, `rank`,
-`workspace_bytes`, `state_bytes` and `precision`.
+`workspace_bytes`, `state_bytes` and `precision` (`nothing` if only a newer package knows that type).
 """
 function info(optimizer::Optimizer)::NamedTuple
     return query(C.muon_optimizer_info, C.muon_optimizer_get_info, optimizer) do raw
@@ -19,11 +19,10 @@ function info(optimizer::Optimizer)::NamedTuple
     end
 end
 
-function load_box(raw::C.muon_param_info, index::Integer)::Box
-    box = unsafe_load(raw.boxes + (index - 1) * unsafe_load(raw.boxes).struct_size)
-    origin, extent = load_size(box.origin, raw.ndim), load_size(box.extent, raw.ndim)
-    at = box.local_origin == C_NULL ? zero.(origin) : load_size(box.local_origin, raw.ndim)
-    return Box(box.rank, range.(origin .+ 1, origin .+ extent), at .+ 1)
+function load_box(box::C.muon_box, ndim::Integer)::Box
+    origin, extent = load_size(box.origin, ndim), load_size(box.extent, ndim)
+    at = box.local_origin == C_NULL ? zero.(origin) : load_size(box.local_origin, ndim)
+    return Box(box.rank, range.(origin .+ 1, origin .+ extent)...; local_origin=at .+ 1)
 end
 
 """
@@ -37,26 +36,24 @@ function param_info(optimizer::Optimizer, name::Union{AbstractString,Symbol})::N
     return query(C.muon_param_info, C.muon_optimizer_get_param_info, optimizer, index) do raw
         (name=unsafe_string(raw.name), size=load_size(raw.shape, raw.ndim),
          local_size=load_size(raw.local_shape, raw.local_ndim), local_length=raw.local_elements,
-         boxes=Box[load_box(raw, box) for box in 1:raw.num_boxes],
+         boxes=Box[load_box(box, raw.ndim) for box in load_array(raw.boxes, raw.num_boxes)],
          group=keys(optimizer.groups)[raw.group+1], bucket=raw.bucket + 1,
          matrices=raw.first_matrix .+ (1:Int(raw.num_matrices)))
     end
 end
 
 """
-    matrices(optimizer)
+    matrix_info(optimizer, index)
 
-For each matrix: its `param`, `rows`, `columns`, `flops`, `bucket` and `strategy`, and its `owner`
-within the bucket's mesh and `owner_rank` within the optimizer's (`nothing` if every holder works).
+A matrix's `param`, `rows`, `columns`, `flops`, `bucket` and `strategy`, and its `owner` within the
+bucket's mesh and `owner_rank` within the optimizer's (`nothing` if every holder works).
 """
-function matrices(optimizer::Optimizer)::Vector
+function matrix_info(optimizer::Optimizer, index::Integer)::NamedTuple
     rank_or_nothing(rank) = rank < 0 ? nothing : Int(rank)
-    return map(1:info(optimizer).num_matrices) do index
-        query(C.muon_matrix_info, C.muon_optimizer_get_matrix_info, optimizer, index - 1) do raw
-            (; param=optimizer.params[raw.param+1].name, raw.rows, raw.columns, raw.flops,
-             bucket=raw.bucket + 1, strategy=decode(STRATEGIES, raw.strategy),
-             owner=rank_or_nothing(raw.owner), owner_rank=rank_or_nothing(raw.owner_rank))
-        end
+    return query(C.muon_matrix_info, C.muon_optimizer_get_matrix_info, optimizer, index - 1) do raw
+        (; param=optimizer.params[raw.param+1].name, raw.rows, raw.columns, raw.flops,
+         bucket=raw.bucket + 1, strategy=decode(STRATEGIES, raw.strategy),
+         owner=rank_or_nothing(raw.owner), owner_rank=rank_or_nothing(raw.owner_rank))
     end
 end
 
@@ -82,7 +79,7 @@ function plan_json(optimizer::Optimizer)::String
     end
 end
 
-"Parameters that travel together. Its properties include `index`, `name`, `params` and `ranks`."
+"Parameters that travel together. Its properties are `index`, `name`, `params` and `ranks`."
 struct Bucket <: Resource
     handle::Handle
     optimizer::Optimizer
@@ -130,7 +127,8 @@ function local_part(optimizer::Optimizer, param::Param, whole::AbstractArray)::A
     end
     part = fill!(similar(whole, local_size), zero(eltype(whole)))
     for box in boxes
-        part[range.(box.at, box.at .+ length.(box.ranges) .- 1)...] = whole[box.ranges...]
+        at = box.local_origin
+        part[range.(at, at .+ length.(box.ranges) .- 1)...] = whole[box.ranges...]
     end
     return part
 end

@@ -8,6 +8,8 @@ function with_state(use::Function, optimizer::Optimizer, name::Union{AbstractStr
     return query(C.muon_tensor, C.muon_optimizer_get_state, optimizer, index,
                  encode(ROLES, role)) do raw
         type = type_of(raw.dtype)
+        isnothing(type) && throw(MuonError(
+            :unavailable, "$name: the $role has an element type that needs a newer MeshMuon"))
         if optimizer.device !== :cpu
             strides = reverse(Base.size_to_strides(1, reverse(size)...))
             return use(DeviceArray(raw.data, type, size; strides, owner=optimizer))

@@ -4,22 +4,31 @@ const OUTCOMES = Choices("outcome", "MUON_OUTCOME_")
 """
 What a step did.
 
-- `skipped`: whether a non-finite gradient skipped the whole step.
+- `skipped`: whether non-finite gradients left no parameter updated.
 - `grad_norm`: the global norm, after the loss scale and before clipping.
 - `outcomes`: by name, `:updated`, `:no_grad`, `:partial_grad`, `:nonfinite` or `:skipped`.
-- `num_updated`, `num_exchanges`, `bytes_sent` and `bytes_received`.
-- `seconds`: `total`, `guard`, `pack`, `exchange`, `orthogonalize` and `update`, which overlap.
+- `num_updated`, `num_no_grad`, `num_partial_grad` and `num_nonfinite`, which count those.
+- `num_exchanges`, `bytes_sent` and `bytes_received`, of matrix data.
+- `total_seconds`, and the phases, which overlap: `guard_seconds`, `pack_seconds`,
+  `exchange_seconds`, `orthogonalize_seconds` and `update_seconds`.
 """
 struct StepStats
+    outcomes::Dict{String,Symbol}
     skipped::Bool
     grad_norm::Float64
-    outcomes::Dict{String,Symbol}
     num_updated::Int
+    num_no_grad::Int
+    num_partial_grad::Int
+    num_nonfinite::Int
     num_exchanges::Int
     bytes_sent::Int
     bytes_received::Int
-    seconds::@NamedTuple{total::Float64, guard::Float64, pack::Float64, exchange::Float64,
-                         orthogonalize::Float64, update::Float64}
+    total_seconds::Float64
+    guard_seconds::Float64
+    pack_seconds::Float64
+    exchange_seconds::Float64
+    orthogonalize_seconds::Float64
+    update_seconds::Float64
 end
 
 function Base.show(io::IO, stats::StepStats)
@@ -33,14 +42,9 @@ function read_stats(fill::Function, optimizer::Optimizer)::StepStats
     filled = Ref(build(C.muon_step_stats, Any[]; outcomes=pointer(outcomes),
                        num_outcomes=length(outcomes)))
     fill(filled, outcomes)
-    raw = filled[]
     return StepStats(
-        raw.skipped != 0, raw.grad_norm,
         Dict(param.name => decode(OUTCOMES, code) for (param, code) in zip(optimizer.params, outcomes)),
-        raw.num_updated, raw.num_exchanges, raw.bytes_sent, raw.bytes_received,
-        (total=raw.total_seconds, guard=raw.guard_seconds, pack=raw.pack_seconds,
-         exchange=raw.exchange_seconds, orthogonalize=raw.orthogonalize_seconds,
-         update=raw.update_seconds),
+        filled[].skipped != 0, (getfield(filled[], name) for name in fieldnames(StepStats)[3:end])...,
     )
 end
 
@@ -73,10 +77,9 @@ it lacks, or gives as `nothing`, is left as it is. Collective. Other tasks run w
 - `updates`: arrays that receive the amount to add, in which case `model` is only read.
 - `logits`: for QK-clip, each parameter's largest logits, of size `(heads, batch...)`.
 - `momentum`, `variance`, `master`: the state of parameters with `caller_state`.
-- On CUDA: `stream`, `graph` and `timed`. To queue a step without waiting, use [`begin_step`](@ref).
+- On CUDA: `stream`, `graph` and `timed`. To queue a step without waiting, use [`begin_step!`](@ref).
 """
-function step!(optimizer::Optimizer, model, gradients;
-               options...)::StepStats
+function step!(optimizer::Optimizer, model, gradients; options...)::StepStats
     return read_stats(optimizer) do stats, outcomes
         call_collective(refused_step, C.muon_optimizer_step, optimizer, stats) do roots
             push!(roots, outcomes)
@@ -86,12 +89,12 @@ function step!(optimizer::Optimizer, model, gradients;
 end
 
 """
-    stage!(optimizer, model, gradients; options...)
+    prepare_graph!(optimizer, model, gradients; options...)
 
 For a step inside the caller's CUDA graph: prepares it before the capture, or gives a replay new
 hyperparameters. The caller keeps the arrays alive for as long as the graph.
 """
-function stage!(optimizer::Optimizer, model, gradients; options...)::Nothing
+function prepare_graph!(optimizer::Optimizer, model, gradients; options...)::Nothing
     roots = Any[]
     description = Ref(build_step(optimizer, roots, model, gradients; options...))
     return call(C.muon_optimizer_prepare_graph, optimizer, description; roots)
@@ -148,15 +151,14 @@ function track(work::Work)::Work
 end
 
 """
-    begin_step(optimizer, model, gradients; options...) -> Step
-    begin_step(optimizer; options...) -> Step
+    begin_step!(optimizer, model, gradients; options...) -> Step
+    begin_step!(optimizer; options...) -> Step
 
 Starts a step, with the options of [`step!`](@ref), and returns. Collective. Without a model, each
 bucket is handed over with [`submit!`](@ref) as its gradients become ready; such a step cannot clip,
 and skips single parameters, not the whole step.
 """
-function begin_step(optimizer::Optimizer, model, gradients;
-                    options...)::Step
+function begin_step!(optimizer::Optimizer, model, gradients; options...)::Step
     created = Ref{Ptr{C.muon_step}}()
     roots = start_work(refused_step, C.muon_step_begin, C.muon_step_wait, C.muon_step_destroy,
                        optimizer, created) do roots
@@ -165,8 +167,8 @@ function begin_step(optimizer::Optimizer, model, gradients;
     return track(Step(Handle(created[], C.muon_step_destroy, roots), optimizer))
 end
 
-begin_step(optimizer::Optimizer; options...)::Step =
-    begin_step(optimizer, nothing, nothing; early=true, options...)
+begin_step!(optimizer::Optimizer; options...)::Step =
+    begin_step!(optimizer, nothing, nothing; early=true, options...)
 
 """
 As `call_collective`, for an `entry` that starts work. After bad input the library may still give a
@@ -195,8 +197,7 @@ end
 Hands a bucket to a step that was begun without a model. It never waits. Arrays of other buckets
 are passed over. After bad input, every rank skips the bucket and hears of it from `wait`.
 """
-function submit!(step::Step, bucket::Bucket, model, gradients;
-                 trees...)::Step
+function submit!(step::Step, bucket::Bucket, model, gradients; trees...)::Step
     (; tensors, num_tensors) = try
         tensor_fields(step.optimizer, step.handle.roots, step_trees(model, gradients; trees...)...)
     catch

@@ -44,8 +44,11 @@ dtype_of(::Nothing)::Int32 = C.MUON_DTYPE_DEFAULT
 is_supported(type::Type)::Bool =
     type === Float32 || type === Float16 || (isprimitivetype(type) && nameof(type) === :BFloat16)
 
-type_of(dtype::Int32)::Type =
-    dtype == C.MUON_DTYPE_BF16 ? Core.BFloat16 : dtype == C.MUON_DTYPE_F16 ? Float16 : Float32
+function type_of(dtype::Int32)::Union{Nothing,Type}
+    dtype == C.MUON_DTYPE_F32 && return Float32
+    dtype == C.MUON_DTYPE_F16 && return Float16
+    return dtype == C.MUON_DTYPE_BF16 ? Core.BFloat16 : nothing
+end
 
 "The library's defaults for a struct."
 function defaults(::Type{T})::Base.RefValue{T} where {T}

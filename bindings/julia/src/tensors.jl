@@ -39,8 +39,12 @@ function build_tensor(array::Leaf, param::Int, role::Int32, device::Symbol,
                          pointer(shape), pointer(steps), length(shape), 0)
 end
 
-# The library wants batch dimensions first; Julia has them last.
-logits_order(array::Leaf)::Vector{Int} = [2:ndims(array); 1]
+# The library wants them dense and row-major, `[batch..., heads]`: these dimensions, reversed.
+function dense_logits(logits::Leaf)::Leaf
+    ndims(logits) <= 2 && logits isa Union{DenseArray{Float32},DeviceArray} && return logits
+    logits isa DeviceArray && throw(ArgumentError("a DeviceArray can have only one batch dimension"))
+    return permutedims(Float32.(logits), [1; ndims(logits):-1:2])
+end
 
 """
 One array for each parameter that `tree` mentions. A tied parameter's gradients add up, unless they
@@ -69,8 +73,9 @@ function tensor_fields(optimizer::Optimizer, roots::Vector{Any}, trees::Pair...;
         code = encode(ROLES, role)
         for (index, array) in arrays_by_param(optimizer, tree, role === input)
             tensor = about("$(optimizer.params[index].name) ($role)") do
-                usable = role in (input, :logits) ? readable(array) : array
-                order = role === :logits ? logits_order(usable) : 1:ndims(usable)
+                usable = role === :logits ? dense_logits(array) :
+                         role === input ? readable(array) : array
+                order = role === :logits ? (ndims(usable):-1:1) : (1:ndims(usable))
                 build_tensor(usable, index, code, optimizer.device, roots, order)
             end
             push!(tensors, tensor)

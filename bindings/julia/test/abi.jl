@@ -34,7 +34,6 @@ if isfile(Generate.HEADER)
         is_current = Generate.generate(header) == read(Generate.OUTPUT, String)
         @test is_current
         @test_throws "cannot translate" Generate.generate("union u { int32_t a; };")
-        @test pkgversion(MeshMuon) == MeshMuon.library_version()
     end
 
     @testset "struct layouts and constants are C's" begin
@@ -53,7 +52,7 @@ end
     @test all(name -> MeshMuon.library_symbol(name) != C_NULL, functions)
     used(name) = occursin(Regex("\\b$(chopsuffix(string(name), "_init"))\\b"), source)
     @test filter(!used, functions) == []
-    @test startswith(MeshMuon.library_info(), "{")
+    @test startswith(MeshMuon.library_info_json(), "{")
 end
 
 @testset "a missing library is explained" begin
@@ -62,6 +61,38 @@ end
     end
     withenv("MUON_LIBRARY" => "libc.so.6") do
         @test_throws "is not libmuon" MeshMuon.open_library()
+    end
+end
+
+@testset "a package inside an SDK finds that SDK's library" begin
+    prefix = realpath(mktempdir())
+    package = mkpath(joinpath(prefix, "share", "meshmuon", "julia", "MeshMuon"))
+    withenv("MUON_LIBRARY" => nothing) do
+        @test MeshMuon.library_path(package) == "libmuon.so.1"
+        for folder in ("lib64", "lib")
+            library = touch(joinpath(mkdir(joinpath(prefix, folder)), "libmuon.so.1"))
+            @test MeshMuon.library_path(package) == library
+        end
+    end
+    @test withenv(() -> MeshMuon.library_path(package), "MUON_LIBRARY" => "other.so") == "other.so"
+end
+
+# tests/interop/newer_library.c plays a later libmuon, which reports 99 for every enum.
+haskey(ENV, "MUON_NEWER_LIBRARY") && @testset "values that the package does not know fail no step" begin
+    usual_version, usual = MeshMuon.library_version(), MeshMuon.LIBRARY[]
+    MeshMuon.LIBRARY[] = UInt(withenv(MeshMuon.open_library, "MUON_LIBRARY" => ENV["MUON_NEWER_LIBRARY"]))
+    try
+        @test MeshMuon.library_version().minor == usual_version.minor + 1
+        weight = zeros(Float32, 4, 3)
+        optimizer = Optimizer(weight)
+        @test step!(optimizer, weight, noise(1, 4, 3)).outcomes == Dict("weight" => :unknown)
+        @test close_to(weight, reference_muon(zeros(4, 3), [noise(1, 4, 3)]))
+        @test MeshMuon.matrix_info(optimizer, 1).strategy === :unknown
+        @test isnothing(MeshMuon.info(optimizer).precision)
+        @test is_error(thrown(() -> MeshMuon.get_state(optimizer, "weight")), :unavailable, "newer")
+        @test is_error(thrown(() -> abort(optimizer.mesh)), :newer)
+    finally
+        MeshMuon.LIBRARY[] = usual
     end
 end
 

@@ -3,7 +3,7 @@ pair_of_ranks() = on_ranks(mesh -> Optimizer([Param("weight", (6, 4))]; mesh), (
 
 @noinline function begin_and_forget(optimizer, weight)
     gradient = noise(2, 6, 4)
-    begin_step(optimizer, weight, gradient)
+    begin_step!(optimizer, weight, gradient)
     return WeakRef(gradient)
 end
 
@@ -34,7 +34,7 @@ end
     optimizer = Optimizer(weight)
     gradient = begin_and_forget(optimizer, weight)
     foreach(wait, optimizer.pending)
-    wait(begin_step(optimizer, weight, noise(3, 6, 4)))
+    wait(begin_step!(optimizer, weight, noise(3, 6, 4)))
     GC.gc()
     GC.gc()
     @test isnothing(gradient.value)

@@ -4,7 +4,7 @@
     layouts = ((; placements=(Replicate(), Shard(2))), (; placements=(; tp=Shard(1))),
                (; placements=(StridedShard(2, 3), Shard(2))), (; placements=(Owned(1), Shard(1))),
                (; placements=(; dp=Flat([0, 17, 42]))),
-               (; boxes=[Box(0, 1:7, 1:2), Box(5, 1:3, 3:6), Box(5, 4:7, 3:6; at=(4, 1))]))
+               (; boxes=[Box(0, 1:7, 1:2), Box(5, 1:3, 3:6), Box(5, 4:7, 3:6; local_origin=(4, 1))]))
     # Six ranks wait at once, more than Julia has threads for foreign calls.
     agreed = on_ranks((dp=2, tp=3)) do mesh
         map(layouts) do layout
@@ -20,21 +20,21 @@ end
 @testset "dimensions count from 1, and ranks from 0" begin
     mesh = Mesh((dp=2, tp=3); transport=:plan_only, rank=5)
     @test (mesh.rank, mesh.size, mesh.coordinates) == (5, 6, (dp=1, tp=2))
-    @test submesh(mesh, :tp).root_ranks == [3, 4, 5]
-    @test merge_axes(mesh, (:dp, :tp) => :all).axes == (; all=6)
+    @test select_axes(mesh, :tp).root_ranks == [3, 4, 5]
+    @test flatten_axes(mesh, (:dp, :tp) => :all).axes == (; all=6)
     @test reshape(mesh, (a=3, b=2); ranks=5:-1:0).rank == 0
     @test startswith(repr(mesh), "Mesh((dp = 2, tp = 3); rank = 5")
 
     whole = noise(1, 8, 6)
     params = [Param("qkv", (8, 6); placements=(; tp=Shard(2)), view=MatrixView(sections=(4, 2, 2))),
               Param("flat", (8, 6); placements=(; dp=Flat([0, 9, 48])))]
-    optimizer = Optimizer(params; mesh, buckets=[BucketSpec("q*" => 1; name="first"), BucketSpec("f*")])
+    optimizer = Optimizer(params; mesh, buckets=[BucketConfig("q*" => 1; name="first"), BucketConfig("f*")])
     @test shard(optimizer, (qkv=whole, flat=whole)) ==
           (qkv=whole[:, 5:6], flat=vec(permutedims(whole))[10:48])
     described = MeshMuon.param_info(optimizer, "qkv")
     @test (described.boxes, described.matrices, described.bucket) == ([Box(5, 1:8, 5:6)], 1:3, 1)
-    @test [(matrix.rows, matrix.columns) for matrix in MeshMuon.matrices(optimizer)] ==
-          [(4, 6), (2, 6), (2, 6), (8, 6)]
+    matrices = [MeshMuon.matrix_info(optimizer, index) for index in 1:4]
+    @test [(matrix.rows, matrix.columns) for matrix in matrices] == [(4, 6), (2, 6), (2, 6), (8, 6)]
     @test MeshMuon.rank_info(optimizer, 1).num_matrices >= 3
     @test occursin("qkv", MeshMuon.plan_json(optimizer))
 end
@@ -55,9 +55,9 @@ end
     expected = stepped_model((10,))
     agreed = on_ranks((; dp=2)) do mesh
         optimizer = Optimizer(by_rows, expected; mesh,
-                              buckets=[BucketSpec("layers.2.*"), BucketSpec("layers.1.*")])
+                              buckets=[BucketConfig("layers.2.*"), BucketConfig("layers.1.*")])
         model = shard(optimizer, small_model(1))
-        step = begin_step(optimizer)
+        step = begin_step!(optimizer)
         was_waiting = !isready(step)
         for bucket in buckets(optimizer)
             submit!(step, bucket, model, shard(optimizer, small_model(10)))
@@ -75,7 +75,7 @@ end
         model = (; w=noise(1, 4, 3))
         gradients = good ? (; w=noise(2, 4, 3)) : (; v=noise(2, 4, 3))
         found = [at_creation, thrown(() -> step!(optimizer, model, gradients)),
-                 thrown(() -> wait(begin_step(optimizer, model, gradients))),
+                 thrown(() -> wait(begin_step!(optimizer, model, gradients))),
                  thrown(() -> unshard!(gradients, optimizer, model)),
                  thrown(() -> save_checkpoint(mktempdir(), optimizer, gradients))]
         @assert model.w == noise(1, 4, 3)
@@ -92,7 +92,7 @@ end
     lines = Channel{Symbol}(Inf)
     expected = stepped_model((10,))
     agreed = asyncmap(0:1) do rank
-        function transport(tag, sends, receives, _)
+        function transport((; tag, sends, receives))
             foreach(((peer, bytes),) -> put!(mailbox(rank, peer, tag), copy(bytes)), sends)
             foreach(((peer, bytes),) -> copyto!(bytes, take!(mailbox(peer, rank, tag))), receives)
             GC.gc(false)
@@ -108,7 +108,7 @@ end
     @test :info in collect(lines)
 
     broken = thrown() do
-        Optimizer(expected; mesh=Mesh((; dp=2); transport=(_...) -> error("cable cut"), rank=0))
+        Optimizer(expected; mesh=Mesh((; dp=2); transport=_ -> error("cable cut"), rank=0))
     end
     @test is_error(broken, :transport, "cable cut")
 end

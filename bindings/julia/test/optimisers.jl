@@ -57,7 +57,7 @@ end
 
 @testset "it works in a chain, on Float64, and on convolutions" begin
     weight, gradient = zeros(3, 2, 24), Float64.(noise(1, 3, 2, 24))
-    rule = OptimiserChain(Optimisers.ClipNorm(0.1), MuonRule(1; view=_ -> MatrixView(output=3)))
+    rule = OptimiserChain(Optimisers.ClipNorm(0.1), MuonRule(1; view=_ -> MatrixView(outputs=3)))
     update!(setup(rule, weight), weight, gradient)
     @test close_to(reshape(weight, 6, 24), -2 * reference_orthogonal(reshape(gradient, 6, 24)))
 end

@@ -68,6 +68,7 @@ end
     @test stats.outcomes == Dict("a" => :no_grad, "b" => :updated)
     @test close_to(stats.grad_norm, sqrt(sum(abs2, noise(3, 3, 5))))
     @test close_to(MeshMuon.get_state(optimizer, "b"), 0.05 * noise(3, 3, 5) / stats.grad_norm)
+    @test (stats.num_updated, stats.num_no_grad, stats.num_nonfinite) == (1, 1, 0)
     @test model.a == noise(1, 4, 3)
     @test MeshMuon.step_counts(optimizer) == [0, 1]
     @test startswith(repr(stats), "StepStats(1 updated")
@@ -93,6 +94,13 @@ end
     step!(optimizer, weight, noise(1, 4, 3, 3); logits=[1.0 1 1; 400 1 1])
     @test weight[3:4, :, 1] == fill(0.5, 2, 3)
     @test count(==(1), weight) == 30
+
+    weight, logits = ones(Float32, 4, 3, 3, 2), ones(Float16, 2, 3, 2)
+    logits[2, 3, 1] = 400
+    param = Param("weight", size(weight); view=MatrixView(batch=(3, 4)), param.attention)
+    optimizer = Optimizer([param]; muon=MuonGroup(lr=0, qk_threshold=100))
+    step!(optimizer, weight, noise(1, 4, 3, 3, 2); logits)
+    @test findall(!=(1), weight) == vec(CartesianIndices((3:4, 1:3, 3:3, 1:1)))
 end
 
 @testset "half precision keeps a master weight" begin
@@ -132,7 +140,7 @@ end
     @test_throws "device memory" step!(optimizer, model, (; w=DeviceArray(256, Float32, (4, 3))))
     @test model.w == noise(1, 4, 3)
     @test step!(optimizer, model, (; w=noise(2, 4, 3))).num_updated == 1
-    @test_throws "no dimension 0" Optimizer([Param("w", (4, 3); view=MatrixView(output=0))])
+    @test_throws "no dimension 0" Optimizer([Param("w", (4, 3); view=MatrixView(outputs=0))])
     @test_throws "must be one of :shape" MuonGroup(scale=:wide)
     @test_throws "no option rate" MuonGroup(rate=1)
     @test_throws "layer is a Some" Optimizer((; layer=Some(noise(1, 2, 2))))
