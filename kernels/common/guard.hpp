@@ -30,17 +30,26 @@ MUON_HOST_DEVICE inline float cast_logit(const Binding& binding, int32_t head) {
   return binding.logits != nullptr && binding.logits[head] > 0 ? binding.logits[head] : 0.0F;
 }
 
+// Whether all ranks gave one fingerprint. Numbers are all equal exactly when their variance is
+// zero.
+MUON_HOST_DEVICE inline bool is_agreed(const Vote& vote, int32_t num_ranks) {
+  const double mean = floor(vote.fingerprints / num_ranks);
+  return mean * num_ranks == vote.fingerprints &&
+         mean * mean * num_ranks == vote.fingerprint_squares;
+}
+
+// Whether a bucket's collective must write nothing.
+MUON_HOST_DEVICE inline bool is_veto(const Vote& vote, int32_t num_ranks) {
+  return vote.refusals > 0 || !is_agreed(vote, num_ranks);
+}
+
 // A parameter's outcome, were it alone in the step.
 MUON_HOST_DEVICE inline Outcome judge(const Vote& vote, const Rule& rule, int32_t num_ranks) {
   Outcome outcome;
-  // Numbers are all equal exactly when their variance is zero.
-  const double mean = floor(vote.fingerprints / num_ranks);
-  const bool agreed =
-      mean * num_ranks == vote.fingerprints && mean * mean * num_ranks == vote.fingerprint_squares;
   if (vote.refusals > 0) {
     outcome.code = kOutcomeRefused;
     outcome.rank = vote.refusals == 1 ? static_cast<int32_t>(vote.refusing_ranks) : -1;
-  } else if (!agreed) {
+  } else if (!is_agreed(vote, num_ranks)) {
     outcome.code = kOutcomeMismatch;
   } else if (vote.without_grad > 0 || vote.with_grad == 0) {
     outcome.code = vote.with_grad > 0 ? MUON_OUTCOME_PARTIAL_GRAD : MUON_OUTCOME_NO_GRAD;

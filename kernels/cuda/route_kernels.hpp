@@ -2,6 +2,7 @@
 // looks the tile up, and then all threads work on it.
 #pragma once
 
+#include "kernels/common/guard.hpp"
 #include "kernels/common/update.hpp"
 #include "kernels/cuda/tiling.hpp"
 
@@ -165,6 +166,7 @@ struct CopyKernel {
   RouteTable<CopyRoute> table;
   const TensorRef* tensors = nullptr;
   const Vote* veto = nullptr;
+  int32_t num_ranks = 1;
   TensorRef workspace;
 
   [[nodiscard]] MUON_DEVICE TensorRef side(int32_t tensor) const {
@@ -173,13 +175,13 @@ struct CopyKernel {
 
   template <typename Block>
   MUON_DEVICE void run(Block& block, Shared& shared) const {
-    if (veto != nullptr && load(&veto->refusals) > 0) return;
     block.each([&](int thread) {
       if (thread != 0) return;
       const CopyRoute route = table.find(block.index(), shared.tile);
       shared.source = operand_of(side(route.source_tensor), route.source);
       shared.target = operand_of(side(route.target_tensor), route.target);
       shared.scale = route.scale;
+      if (veto != nullptr && is_veto(load(veto), num_ranks)) shared.target = {};
     });
     if (shared.source.data == nullptr || shared.target.data == nullptr) return;
     block.each([&](int thread) {

@@ -3,10 +3,23 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/common/guard.hpp"
+#include "src/base/hash.hpp"
 #include "src/layout/fold.hpp"
 #include "src/runtime/verdict.hpp"
 
 namespace muon {
+namespace {
+
+// Calls that differ may still move equally many bytes, so no transport would notice.
+Vote vote_for(const Collectives::Call& call, const CollectiveShape& shape) {
+  Hash hash = Hash().add(call.bucket, shape.reduce, shape.mean, static_cast<int32_t>(shape.wire));
+  for (const Gathering& gathering : call.gatherings) hash.add(gathering.pattern);
+  const auto fingerprint = static_cast<double>(hash.value() % kFingerprintLimit);
+  return {.fingerprints = fingerprint, .fingerprint_squares = fingerprint * fingerprint};
+}
+
+}  // namespace
 
 Collectives::Collectives(Device& device, std::shared_ptr<Channel> channel,
                          const QueueOptions& options, std::shared_ptr<const Plan> plan,
@@ -57,6 +70,7 @@ std::shared_ptr<Run> Collectives::start(Call& call, bool mean, Dtype wire,
   CollectiveShape shape{call.shape.reduce, mean, wire, call.shape.strides};
   std::vector<TensorRef> table(2 * params.size());
   std::vector<Vote> votes(1 + params.size());
+  votes[0] = vote_for(call, shape);
   for (size_t member = 0; member < tensors.size(); ++member) {
     const Tensor& local = tensors[member][shape.reduce ? MUON_ROLE_GRAD : MUON_ROLE_WEIGHT];
     const Tensor& full =
@@ -94,8 +108,13 @@ void Collectives::check_votes(const Plan& plan, const Bucket& bucket,
     return vote;
   };
   const Vote all = vote_at(0);
-  if (all.refusals == 0) return;
+  if (!is_veto(all, plan.num_ranks())) return;
   std::string subject = concat("bucket '", bucket.name, "'");
+  if (all.refusals == 0) {
+    fail(MUON_ERROR_MISMATCH, subject,
+         ": the ranks started different collectives; all must unshard ",
+         "or reduce the same buckets in the same order, with the same mesh, dtype and reduction");
+  }
   for (size_t member = bucket.params.size(); member-- > 0;) {
     if (vote_at(1 + member).refusals > 0)
       subject = plan.description->params[bucket.params[member]].name;

@@ -35,7 +35,7 @@ class Collectives {
   std::shared_ptr<Run> start(Call& call, bool mean, Dtype wire, std::span<const TensorSet> tensors,
                              int32_t culprit, void* stream);
 
-  // Throws if a finished call's votes, which are its result, hold a refusal.
+  // Throws if a finished call's votes, which are its result, hold a refusal or a mismatch.
   static void check_votes(const Plan& plan, const Bucket& bucket,
                           std::span<const std::byte> result);
 

@@ -19,12 +19,11 @@ std::vector<Message> messages_of(const std::vector<Transfer>& transfers, const M
 }
 
 Collective collective_of(const Collect& collect, const Memory& memory, int32_t team_size) {
-  const bool by_rank =
-      collect.kind == CollectiveKind::kAllGather || collect.kind == CollectiveKind::kReduceScatter;
+  const int32_t parts = has_part_per_rank(collect.kind) ? team_size : 1;
   return {.kind = collect.kind,
           .dtype = collect.dtype,
           .data = memory.at(collect.data.space, collect.data.offset),
-          .count = collect.data.bytes / size_of(collect.dtype) / (by_rank ? team_size : 1),
+          .count = collect.data.bytes / size_of(collect.dtype) / parts,
           .root = collect.root,
           .reduction = collect.reduction};
 }

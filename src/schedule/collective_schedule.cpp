@@ -51,6 +51,7 @@ class CollectiveBuilder {
   Schedule build(const std::string& subject, int32_t num_ranks) {
     for (const Section& section : sections_of(gatherings_)) add_section(section);
 
+    unpack_.num_ranks = num_ranks;
     const int32_t count = count_of(gatherings_);
     const Range table = entries<TensorRef>(Space::kArguments, 0, int64_t{2} * count);
     const Range votes = entries<Vote>(Space::kVotes, 0, count + 1);

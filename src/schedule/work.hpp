@@ -80,11 +80,12 @@ struct AdamW {
 };
 
 // target = scale * source, converting types. Tensors whose data is null are passed over. If
-// `vetoable`, nothing happens when the one Vote has refusals.
+// `vetoable`, nothing happens when the one Vote, summed over `num_ranks`, is_veto().
 struct Copy {
   Dtype wire = Dtype::kF32;
   bool vetoable = false;
   std::vector<CopyRoute> routes;
+  int32_t num_ranks = 1;
 };
 
 // Runs a program on each of `count` dense row-major matrices. Offsets are bytes into the workspace.
@@ -117,6 +118,10 @@ enum class CollectiveKind : uint8_t {
   kBroadcast,      // `count` elements from `root`.
   kReduce          // `count` elements to `root`. The others' buffers then hold anything.
 };
+
+constexpr bool has_part_per_rank(CollectiveKind kind) {
+  return kind == CollectiveKind::kAllGather || kind == CollectiveKind::kReduceScatter;
+}
 
 enum class Reduction : uint8_t { kSum, kMax };
 

@@ -195,6 +195,50 @@ TEST(BadCollective, OnOneRankIsReportedOnAllAndWritesNothing) {
   });
 }
 
+// Each pair of calls moves equally many bytes.
+TEST(BadCollective, RanksThatStartDifferentOnesAllFailAndWriteNothing) {
+  struct Call {
+    int bucket = 0;
+    bool reduces = false;
+    muon_dtype wire = MUON_DTYPE_BF16;
+    int32_t reduction = MUON_REDUCE_MEAN;
+  };
+  const Scenario scenario{.axes = {{"dp", 2}},
+                          .params = {{"a", {4, 3}, {shard(0)}}, {"b", {4, 3}, {shard(0)}}},
+                          .buckets = {{.patterns = {"a"}}, {.patterns = {"b"}}}};
+  on_ranks(scenario, [](Rank& rank) {
+    check(rank.create());
+    LocalTensor local(rank.backend, whole({2, 3}), MUON_DTYPE_F32);
+    LocalTensor full(rank.backend, whole({4, 3}), MUON_DTYPE_F32);
+    const auto run = [&](const Call& call) {
+      const muon_tensor tensors[] = {
+          local.describe(call.bucket, call.reduces ? MUON_ROLE_GRAD : MUON_ROLE_WEIGHT),
+          full.describe(call.bucket, call.reduces ? MUON_ROLE_FULL_GRAD : MUON_ROLE_FULL_WEIGHT)};
+      auto desc = initial(muon_collective_desc_init);
+      desc.tensors = tensors;
+      desc.num_tensors = 2;
+      desc.dtype = call.wire;
+      desc.reduction = call.reduction;
+      const auto start = call.reduces ? muon_bucket_reduce : muon_bucket_unshard;
+      muon_request* request = nullptr;
+      check(start(rank.bucket(call.bucket).get(), &desc, &request));
+      return muon_request_wait(Handle<muon_request>(request).get());
+    };
+    const Call pairs[][2] = {{{}, {.bucket = 1}},
+                             {{}, {.reduces = true}},
+                             {{}, {.wire = MUON_DTYPE_F16}},
+                             {{.reduces = true}, {.reduces = true, .reduction = MUON_REDUCE_SUM}}};
+    for (const auto& pair : pairs) {
+      local.scatter(Values(6, 1));
+      full.scatter(Values(12, 2));
+      EXPECT_TRUE(failed(run(pair[rank.rank]), MUON_ERROR_MISMATCH, {"bucket", "same order"}));
+      EXPECT_TRUE(local.is_unchanged() && full.is_unchanged());
+    }
+    check(run({}));
+    EXPECT_EQ(full.read(), Values(12, 1));
+  });
+}
+
 TEST(BadOrthogonalize, IsRefusedAndWritesNothing) {
   Backend host;
   LocalTensor input(host, whole({4, 3}), MUON_DTYPE_F32);

@@ -289,6 +289,10 @@ TEST_F(Kernels, OneCopyCoversThousandsOfRoutesUnlessItIsVetoed) {
   expect_same_bits(image, {copy});
   image[Space::kVotes] = bytes_of<Vote>({{.refusals = 1}});
   EXPECT_TRUE(run_on(*gpu_, image, {copy}).tensors == image.tensors);
+  // Two ranks, with the fingerprints 3 and 5.
+  copy.num_ranks = 2;
+  image[Space::kVotes] = bytes_of<Vote>({{.fingerprints = 8, .fingerprint_squares = 34}});
+  EXPECT_TRUE(run_on(*gpu_, image, {copy}).tensors == image.tensors);
 }
 
 std::vector<Instruction> every_product(uint8_t precondition) {

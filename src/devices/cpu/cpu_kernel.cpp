@@ -181,7 +181,7 @@ class CopyKernel final : public CpuKernel {
         }) {}
 
   void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
-    if (work_.vetoable && memory_.at<Vote>(Space::kVotes)->refusals > 0) return;
+    if (work_.vetoable && is_veto(*memory_.at<Vote>(Space::kVotes), work_.num_ranks)) return;
     pieces_.for_each(parallel, [&](const Piece& piece, int64_t /*index*/) {
       const CopyRoute& route = work_.routes[piece.route];
       const TensorRef source = tensor(route.source_tensor);

@@ -197,6 +197,7 @@ std::unique_ptr<Sequence> prepare(const Copy& copy, const Site& site) {
   const CopyKernel kernel{.table = tiled.table(sequence->tables),
                           .tensors = site.memory.at<TensorRef>(Space::kArguments),
                           .veto = copy.vetoable ? site.memory.at<Vote>(Space::kVotes) : nullptr,
+                          .num_ranks = copy.num_ranks,
                           .workspace = {site.memory.at(Space::kWorkspace), copy.wire}};
   sequence->launches.push_back(launch_of(kernel, tiled.tiles()));
   return sequence;

@@ -27,10 +27,6 @@ ncclDataType_t type_of(Dtype dtype) {
   }
 }
 
-bool has_part_per_rank(CollectiveKind kind) {
-  return kind == CollectiveKind::kAllGather || kind == CollectiveKind::kReduceScatter;
-}
-
 void issue(const Collective& collective, std::byte* data, int32_t rank, ncclComm_t comm,
            cudaStream_t stream) {
   const auto count = static_cast<size_t>(collective.count);
