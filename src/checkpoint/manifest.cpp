@@ -50,18 +50,18 @@ std::string param_text(const std::pair<const std::string, ParamRecord>& entry) {
                 join(param.pieces, ", ", piece_text), "]}");
 }
 
-// The version comes before the checksum, which a later version may compute in another way.
+// Every version has the same first line, so a newer format can be told from a damaged number.
 JsonObject parse_root(std::string_view text) {
   JsonObject root = Json::parse(text).object();
   if (root.at("format").string() != kFormatName) corrupt("it is not a MeshMuon manifest");
   const int64_t version = root.at("version").integer();
-  if (version > kFormatVersion) {
-    corrupt("it has format version ", version, ", which is newer than this library's ",
-            kFormatVersion, "; upgrade MeshMuon");
-  }
   const size_t rest = text.find('\n') + 1;
   if (version < 1 || text.substr(0, rest) != first_line(text.substr(rest))) {
     corrupt("its checksum does not match: the file is damaged, or was edited");
+  }
+  if (version > kFormatVersion) {
+    fail(MUON_ERROR_UNAVAILABLE, "it has format version ", version,
+         ", which is newer than this library's ", kFormatVersion, "; upgrade MeshMuon");
   }
   return root;
 }

@@ -125,8 +125,8 @@ TEST_F(Damage, NoNameReachesOutsideTheFolder) {
 }
 
 TEST_F(Damage, ANewerFormatAsksForAnUpgrade) {
-  folder.write(kManifestName, R"({"format": "meshmuon-checkpoint", "version": 2, "files": 7})");
-  EXPECT_TRUE(refused(MUON_ERROR_CORRUPT, "version 2, which is newer than this library's 1"));
+  edit_manifest("\"version\": 1,\n \"id\"", R"("version": 2, "no_id")");
+  EXPECT_TRUE(refused(MUON_ERROR_UNAVAILABLE, "version 2, which is newer than this library's 1"));
 }
 
 TEST_F(Damage, UnknownKeysAndRolesArePassedOver) {

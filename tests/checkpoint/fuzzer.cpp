@@ -57,8 +57,9 @@ bool load_input(std::string_view input) {
   try {
     load(request, {0, [](const std::string& bytes) { return std::vector{bytes}; }});
   } catch (const Error& error) {
-    const bool blames_files =
-        error.status() == MUON_ERROR_CORRUPT || error.status() == MUON_ERROR_INVALID_ARGUMENT;
+    const bool blames_files = error.status() == MUON_ERROR_CORRUPT ||
+                              error.status() == MUON_ERROR_UNAVAILABLE ||
+                              error.status() == MUON_ERROR_INVALID_ARGUMENT;
     if (!blames_files || !is_utf8(error.what()) || values != decltype(values){}) std::abort();
     return false;
   }
