@@ -29,9 +29,10 @@ constexpr const char* name_of(Dtype dtype) {
       return "bf16";
     case Dtype::kF16:
       return "fp16";
-    default:
-      return "fp64";
+    case Dtype::kF64:
+      break;
   }
+  return "fp64";
 }
 
 MUON_HOST_DEVICE constexpr bool is_finite(double value) {

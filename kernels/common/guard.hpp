@@ -30,8 +30,7 @@ MUON_HOST_DEVICE inline float cast_logit(const Binding& binding, int32_t head) {
   return binding.logits != nullptr && binding.logits[head] > 0 ? binding.logits[head] : 0.0F;
 }
 
-// Whether all ranks gave one fingerprint. Numbers are all equal exactly when their variance is
-// zero.
+// Whether all ranks gave one fingerprint: numbers are equal exactly when their variance is zero.
 MUON_HOST_DEVICE inline bool is_agreed(const Vote& vote, int32_t num_ranks) {
   const double mean = floor(vote.fingerprints / num_ranks);
   return mean * num_ranks == vote.fingerprints &&

@@ -24,8 +24,7 @@ inline constexpr int8_t kNoRegister = -1;
 // W is a wide register and S a square one. F is the Frobenius norm that kLoad found.
 enum class Opcode : uint8_t {
   // W[target] = U * load_factor(), multiplied in double precision with denormals kept. F is the
-  // root
-  // of the sum of U's squares, taken in double precision and in a fixed order.
+  // root of the sum of U's squares, taken in double precision and in a fixed order.
   kLoad,
   // W[target] = U * load_factor(), with F the root of the double that kSumSquares's place holds.
   kLoadSummed,

@@ -19,7 +19,9 @@ enum class Direction : uint8_t { kSave, kLoad };
 const char* stored_name(muon_role role) {
   if (role == MUON_ROLE_MOMENTUM) return "momentum";
   if (role == MUON_ROLE_VARIANCE) return "variance";
-  return role == MUON_ROLE_MASTER ? "master" : "weight";
+  if (role == MUON_ROLE_MASTER) return "master";
+  if (role == MUON_ROLE_WEIGHT) return "weight";
+  fail(MUON_ERROR_INTERNAL, "checkpoints have no name for the ", role_name(role));
 }
 
 Shape first_dims(const Index& index, int32_t ndim) { return {index.begin(), index.begin() + ndim}; }
@@ -46,7 +48,7 @@ checkpoint::Param describe_param(const Optimizer& optimizer, int32_t index, Tens
   const auto holders = plan.crew->holders(plan.crew->shard_of(optimizer.rank()));
   checkpoint::Param param{.name = description.params[index].name,
                           .shape = description.params[index].shape,
-                          .algorithm = description.is_adamw(index) ? "adamw" : "muon",
+                          .algorithm = description.algorithm_of(index).name,
                           .replicas = {holders.begin(), holders.end()}};
   std::ranges::sort(param.replicas);
   for (const auto& [box, local] : shard.parts) {
@@ -54,7 +56,7 @@ checkpoint::Param describe_param(const Optimizer& optimizer, int32_t index, Tens
   }
   complete_state(optimizer, index, set, false);
   for (const muon_role role : kStateRoles) {
-    if (!has_state(description, index, role)) continue;
+    if (!description.has_state(index, role)) continue;
     param.tensors.push_back(describe_tensor(shard, set[role], role));
   }
   if (with_weight) {
@@ -83,34 +85,6 @@ std::vector<checkpoint::Param> describe_params(Optimizer& optimizer,
     params[index].steps = counts[index];
   });
   return params;
-}
-
-// Collectives count elements, so bytes travel as doubles, which a gather does not interpret.
-std::vector<std::string> all_gather(Channel* channel, const std::string& own) {
-  if (channel == nullptr || channel->size() == 1) return {own};
-  const auto gather = [&](std::byte* data, int64_t bytes_each) {
-    channel->host_collective({.kind = CollectiveKind::kAllGather,
-                              .dtype = Dtype::kF64,
-                              .data = data,
-                              .count = bytes_each / size_of(Dtype::kF64)});
-  };
-  std::vector<int64_t> lengths(channel->size());
-  lengths[channel->rank()] = std::ssize(own);
-  gather(reinterpret_cast<std::byte*>(lengths.data()), sizeof(int64_t));
-
-  const int64_t stride = round_up(std::ranges::max(lengths), size_of(Dtype::kF64));
-  std::string joined;
-  std::vector<std::string> parts;
-  agree(channel, [&] {
-    joined.resize(stride * channel->size());
-    for (const int64_t length : lengths) parts.emplace_back(length, '\0');
-  });
-  own.copy(joined.data() + channel->rank() * stride, own.size());
-  gather(reinterpret_cast<std::byte*>(joined.data()), stride);
-  for (size_t rank = 0; rank < parts.size(); ++rank) {
-    joined.copy(parts[rank].data(), parts[rank].size(), rank * stride);
-  }
-  return parts;
 }
 
 checkpoint::Request read_request(Optimizer& optimizer, const muon_checkpoint_desc& desc,

@@ -1,6 +1,7 @@
 // The structs' defaults, and the presets.
 #include "src/api/barrier.hpp"
 #include "src/api/groups.hpp"
+#include "src/api/mesh.hpp"
 #include "src/api/structs.hpp"
 
 namespace muon {
@@ -67,7 +68,7 @@ muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t size, int3
 }
 
 muon_status muon_mesh_desc_init(muon_mesh_desc* desc, size_t size) {
-  return initialize(desc, size, {.device_index = -1});
+  return initialize(desc, size, kDefaultMesh);
 }
 
 muon_status muon_tensor_init(muon_tensor* tensor, size_t size) { return initialize(tensor, size); }

@@ -5,13 +5,14 @@
 #include "src/api/barrier.hpp"
 #include "src/api/input.hpp"
 #include "src/devices/cpu/cpu_device.hpp"
+#include "src/plan/profile.hpp"
 #include "src/runtime/plugin.hpp"
 
 namespace muon {
 namespace {
 
 template <typename Describe>
-std::string component_json(const char* name, const Describe& describe) {
+std::string component_json(std::string_view name, const Describe& describe) {
   bool available = true;
   std::string detail;
   try {
@@ -24,15 +25,19 @@ std::string component_json(const char* name, const Describe& describe) {
                 R"(, "detail": )", json_string(detail), "}");
 }
 
-std::string plugin_json(const char* name) {
+std::string plugin_json(std::string_view name) {
   return component_json(name, [&] { return load_plugin(name).describe(); });
+}
+
+std::string device_json(const Profile& profile) {
+  return profile.name == kCpuProfile.name ? component_json(profile.name, describe_cpu_device)
+                                          : plugin_json(profile.name);
 }
 
 std::string library_json() {
   const auto built_in = [] { return "built in"; };
   return concat(R"({"version": ")", MUON_VERSION_MAJOR, ".", MUON_VERSION_MINOR, ".",
-                MUON_VERSION_PATCH, R"(", "devices": [)",
-                component_json("cpu", describe_cpu_device), ", ", plugin_json("cuda"),
+                MUON_VERSION_PATCH, R"(", "devices": [)", join(kProfiles, ", ", device_json),
                 R"(], "transports": [)", component_json("threads", built_in), ", ",
                 component_json("callback", built_in), ", ", plugin_json("mpi"), ", ",
                 plugin_json("nccl"), "]}");

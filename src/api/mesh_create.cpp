@@ -8,6 +8,7 @@
 #include "src/api/input.hpp"
 #include "src/api/mesh.hpp"
 #include "src/api/structs.hpp"
+#include "src/base/environment.hpp"
 #include "src/devices/cpu/cpu_device.hpp"
 #include "src/runtime/agree.hpp"
 #include "src/runtime/plugin.hpp"
@@ -20,11 +21,14 @@ namespace {
 
 using std::chrono::milliseconds;
 
-constexpr muon_mesh_desc kDefaultMesh{.struct_size = sizeof(muon_mesh_desc), .device_index = -1};
 constexpr milliseconds kDefaultTimeout = std::chrono::minutes(10);
 
 muon_mesh_desc read_mesh_desc(const muon_mesh_desc* given) {
   return given == nullptr ? kDefaultMesh : read_struct(given, "muon_mesh_desc");
+}
+
+const Profile& read_profile(const muon_mesh_desc& desc) {
+  return kProfiles[read_choice(desc.device, count_of(kProfiles) - 1, "device")];
 }
 
 // `num_ranks` is what the transport says, if it knows.
@@ -32,7 +36,7 @@ Grid read_grid(const muon_mesh_desc& desc, std::optional<int32_t> num_ranks) {
   std::vector<Axis> axes =
       read_axes(desc.axis_names, desc.axis_sizes, desc.axis_bandwidths, desc.num_axes);
   for (Axis& axis : axes) {
-    if (axis.bandwidth == 0) axis.bandwidth = profile_of(desc.device).bandwidth;
+    if (axis.bandwidth == 0) axis.bandwidth = read_profile(desc).bandwidth;
   }
   const auto inferred = std::ranges::find(axes, -1, &Axis::size);
   if (num_ranks && inferred != axes.end()) {
@@ -54,10 +58,10 @@ ChannelOptions channel_options(const muon_mesh_desc& desc, int32_t rank, int32_t
 
 std::shared_ptr<Context> make_context(const muon_mesh_desc& desc, int32_t rank) {
   auto context = std::make_shared<Context>();
-  context->device_kind = read_choice(desc.device, MUON_DEVICE_CUDA, "device");
+  context->device_kind = desc.device;
   context->transport = desc.transport;
   context->rank = rank;
-  context->profile = profile_of(desc.device);
+  context->profile = read_profile(desc);
   if (read_amount(desc.flops, "flops") > 0) context->profile.flops = desc.flops;
   context->log = Log(desc.log, desc.log_user);
   context->trace_path = environment("MUON_TRACE");
@@ -68,17 +72,17 @@ void open_device(Context& context, const muon_mesh_desc& desc, int32_t ranks_on_
   if (desc.device_index < -1) refuse("device_index is ", desc.device_index);
   const DeviceOptions options{desc.device_index, read_thread_count(desc.num_threads), ranks_on_host,
                               context.log};
-  context.device = desc.device == MUON_DEVICE_CPU ? open_cpu_device(options)
-                                                  : load_plugin("cuda").open_device(options);
+  context.device = desc.device == MUON_DEVICE_CPU
+                       ? open_cpu_device(options)
+                       : load_plugin(context.profile.name).open_device(options);
   context.orthogonalizer = std::make_unique<Orthogonalizer>(*context.device, context.profile);
 }
 
 // Gives a rank its device, over a transport of host memory.
 std::shared_ptr<Context> context_over(const muon_mesh_desc& desc,
-                                      const std::shared_ptr<Channel>& channel,
-                                      int32_t ranks_on_host) {
+                                      const std::shared_ptr<Channel>& channel) {
   std::shared_ptr<Context> context = make_context(desc, channel->rank());
-  open_device(*context, desc, ranks_on_host);
+  open_device(*context, desc, channel->ranks_on_host());
   context->channel =
       context->stream_ordered() ? stage_through_host(channel, context->device) : channel;
   return context;
@@ -99,8 +103,7 @@ std::unique_ptr<muon_mesh> join(const muon_mesh_desc& desc, Channel& channel,
 
 std::unique_ptr<muon_mesh> join_on_host(const muon_mesh_desc& desc,
                                         const std::shared_ptr<Channel>& channel) {
-  return join(desc, *channel,
-              [&] { return context_over(desc, channel, channel->ranks_on_host()); });
+  return join(desc, *channel, [&] { return context_over(desc, channel); });
 }
 
 ChannelOptions stated_place(const muon_mesh_desc& desc) {
@@ -135,13 +138,16 @@ std::vector<std::unique_ptr<muon_mesh>> create_on_threads(const muon_mesh_desc& 
                                                           const Grid& grid) {
   std::vector<std::unique_ptr<muon_mesh>> meshes;
   for (const auto& channel : open_thread_channels(channel_options(desc, 0, grid.size()))) {
-    meshes.push_back(std::make_unique<muon_mesh>(context_over(desc, channel, grid.size()), grid));
+    meshes.push_back(std::make_unique<muon_mesh>(context_over(desc, channel), grid));
   }
   return meshes;
 }
 
 std::unique_ptr<muon_mesh> create_mesh(const muon_mesh_desc& desc) {
-  switch (read_choice(desc.transport, MUON_TRANSPORT_PLAN_ONLY, "transport")) {
+  switch (static_cast<muon_transport_values>(
+      read_choice(desc.transport, MUON_TRANSPORT_PLAN_ONLY, "transport"))) {
+    case MUON_TRANSPORT_THREADS:
+      break;
     case MUON_TRANSPORT_MPI_WORLD:
     case MUON_TRANSPORT_MPI:
       return join_on_host(
@@ -153,14 +159,11 @@ std::unique_ptr<muon_mesh> create_mesh(const muon_mesh_desc& desc) {
     case MUON_TRANSPORT_PLAN_ONLY:
       return std::make_unique<muon_mesh>(make_context(desc, stated_place(desc).rank),
                                          read_grid(desc, std::nullopt));
-    default:
-      if (stated_place(desc).size > 1) {
-        refuse(
-            "a mesh of several ranks needs a transport; for threads, call "
-            "muon_mesh_create_threads");
-      }
-      return std::move(create_on_threads(desc, read_grid(desc, std::nullopt)).front());
   }
+  if (stated_place(desc).size > 1) {
+    refuse("a mesh of several ranks needs a transport; for threads, call muon_mesh_create_threads");
+  }
+  return std::move(create_on_threads(desc, read_grid(desc, std::nullopt)).front());
 }
 
 }  // namespace

@@ -112,9 +112,10 @@ void check_aliasing(const Plan& plan, std::vector<Use>& uses, int32_t& culprit) 
 }  // namespace
 
 const char* role_name(muon_role role) {
-  static constexpr std::array<const char*, kNumRoles> kNames = {
-      "weight", "gradient", "momentum",    "variance",     "master weight",
-      "update", "logits",   "full weight", "full gradient"};
+  static constexpr std::array kNames = {"weight",   "gradient",      "momentum",
+                                        "variance", "master weight", "update",
+                                        "logits",   "full weight",   "full gradient"};
+  static_assert(kNames.size() == kNumRoles);
   return kNames[role];
 }
 
@@ -173,7 +174,7 @@ void complete_state(const Optimizer& optimizer, int32_t param, TensorSet& set, b
   const bool callers = description.params[param].caller_state;
   for (const muon_role role : kStateRoles) {
     Tensor& tensor = set[role];
-    if (!has_state(description, param, role)) {
+    if (!description.has_state(param, role)) {
       if (tensor.given()) refuse("a ", role_name(role), " is given, but its state has none");
     } else if (!callers) {
       const Tensor own = optimizer.state(param, role);
@@ -220,9 +221,8 @@ std::vector<TensorSet> read_step_tensors(Optimizer& optimizer, const muon_tensor
                                          int32_t count, Slots slots, std::span<const Group> groups,
                                          int32_t& culprit) {
   const Plan& plan = *optimizer.plan();
-  const Wanted wanted{slots,
-                      {MUON_ROLE_WEIGHT, MUON_ROLE_GRAD, MUON_ROLE_LOGITS},
-                      {MUON_ROLE_MOMENTUM, MUON_ROLE_VARIANCE, MUON_ROLE_MASTER, MUON_ROLE_UPDATE}};
+  Wanted wanted{slots, {MUON_ROLE_WEIGHT, MUON_ROLE_GRAD, MUON_ROLE_LOGITS}, {MUON_ROLE_UPDATE}};
+  wanted.written.insert(wanted.written.end(), kStateRoles.begin(), kStateRoles.end());
   std::vector<TensorSet> sets = read_tensors(optimizer, tensors, count, wanted, culprit);
   std::vector<Use> uses;
   for_each_param(plan, slots, sets, culprit, [&](int32_t index, TensorSet& set) {
@@ -236,9 +236,10 @@ std::vector<TensorSet> read_step_tensors(Optimizer& optimizer, const muon_tensor
         overlaps_itself(set[MUON_ROLE_WEIGHT].strides, shape)) {
       refuse("its weight's strides make elements overlap, but it is written to");
     }
-    for (muon_role role = MUON_ROLE_WEIGHT; role <= MUON_ROLE_UPDATE; ++role) {
-      const bool written = role == MUON_ROLE_WEIGHT ? in_place : role != MUON_ROLE_GRAD;
-      if (set[role].given()) uses.push_back({reach_of(set[role], shape), index, role, written});
+    for (muon_role role = 0; role < count_of(set); ++role) {
+      if (!set[role].given() || role == MUON_ROLE_LOGITS) continue;
+      const bool written = role == MUON_ROLE_WEIGHT ? in_place : has_role(wanted.written, role);
+      uses.push_back({reach_of(set[role], shape), index, role, written});
     }
   });
   check_aliasing(plan, uses, culprit);

@@ -1,14 +1,15 @@
 #include "src/base/log.hpp"
 
 #include <cstdio>
-#include <cstdlib>
+
+#include "src/base/environment.hpp"
 
 namespace muon {
 namespace {
 
 int32_t printed_level() {
   const std::string setting = environment("MUON_LOG");
-  if (setting.empty() || setting == "0") return 0;
+  if (setting.empty() || setting == "0" || setting == "off") return 0;
   if (setting == "warning") return MUON_LOG_WARNING;
   return setting == "debug" ? MUON_LOG_DEBUG : MUON_LOG_INFO;
 }
@@ -24,11 +25,6 @@ void Log::emit(int32_t level, const std::string& line) const {
   } catch (...) {  // NOLINT(bugprone-empty-catch): a lost line must not fail a step on one rank.
   }
   if (level <= printed_) static_cast<void>(std::fprintf(stderr, "meshmuon: %s\n", line.c_str()));
-}
-
-std::string environment(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
 }
 
 }  // namespace muon

@@ -31,7 +31,4 @@ class Log {
   int32_t printed_ = 0;
 };
 
-// An environment variable, or "" if it is not set.
-std::string environment(const char* name);
-
 }  // namespace muon

@@ -9,6 +9,8 @@
 namespace muon {
 
 inline constexpr int64_t kMaxElements = int64_t{1} << 44;
+// Step counts become doubles in the bias corrections.
+inline constexpr int64_t kMaxStepCount = int64_t{1} << 53;
 
 constexpr int64_t ceil_div(int64_t value, int64_t divisor) {
   return (value + divisor - 1) / divisor;

@@ -6,6 +6,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 
 namespace muon {
 
@@ -25,6 +26,18 @@ template <typename... Parts>
 std::string concat(const Parts&... parts) {
   std::string text;
   (append(text, parts), ...);
+  return text;
+}
+
+// `format` gives anything that append() takes.
+template <typename Items, typename Format>
+std::string join(const Items& items, std::string_view separator, const Format& format) {
+  std::string text;
+  std::string_view before;
+  for (const auto& item : items) {
+    text += std::exchange(before, separator);
+    append(text, format(item));
+  }
   return text;
 }
 

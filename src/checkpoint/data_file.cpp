@@ -16,8 +16,17 @@ constexpr int64_t kChecksumsPerRead = kChunkBytes / kWordBytes;
 constexpr std::array kStoredDtypes = {Dtype::kF32, Dtype::kBf16, Dtype::kF16};
 
 std::string_view stored_name(Dtype dtype) {
-  if (dtype == Dtype::kF32) return "F32";
-  return dtype == Dtype::kBf16 ? "BF16" : "F16";
+  switch (dtype) {
+    case Dtype::kF32:
+      return "F32";
+    case Dtype::kBf16:
+      return "BF16";
+    case Dtype::kF16:
+      return "F16";
+    case Dtype::kF64:
+      break;
+  }
+  return "F64";
 }
 
 // The seed differs for each file and each chunk, so a stale or misplaced chunk fails even if its

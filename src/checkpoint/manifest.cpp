@@ -15,22 +15,11 @@ constexpr std::string_view kDataSuffix = ".safetensors";
 constexpr std::string_view kDraftSuffix = ".draft";
 constexpr size_t kRankDigits = 5;
 constexpr size_t kMaxRoles = 64;
-constexpr int64_t kMaxSteps = int64_t{1} << 53;
 constexpr size_t kMaxPieces = size_t{1} << 24;
 
 // The first line holds the checksum of everything after it.
 std::string first_line(std::string_view rest) {
   return concat("{\"checksum\": \"", to_hex(checksum(rest)), "\",\n");
-}
-
-template <typename Items, typename Format>
-std::string join(const Items& items, std::string_view separator, const Format& format) {
-  std::string text;
-  for (const auto& item : items) {
-    if (!text.empty()) text += separator;
-    text += format(item);
-  }
-  return text;
 }
 
 std::string file_text(const FileRecord& file) {
@@ -100,7 +89,7 @@ Piece parse_piece(const Json& json, const Index& shape, int64_t num_files) {
 ParamRecord parse_param(const JsonObject& fields, int64_t num_files) {
   ParamRecord param{.shape = fields.at("shape").integers(MUON_MAX_DIMS, kMaxElements),
                     .algorithm = fields.at("algorithm").string(),
-                    .steps = fields.at("steps").integer(kMaxSteps)};
+                    .steps = fields.at("steps").integer(kMaxStepCount)};
   if (volume(param.shape) > kMaxElements) corrupt(param.shape, " has over 2^44 elements");
   for (const Json& role : fields.at("roles").items(kMaxRoles)) param.roles.push_back(role.string());
   for (const Json& piece : fields.at("pieces").items(kMaxPieces)) {

@@ -35,8 +35,8 @@ class Transfer {
 
  private:
   DeviceCopy copy_;
-  std::vector<std::byte>
-      mirror_;  // Of device memory, from a block's lowest address to its highest.
+  // A copy of device memory, from a block's lowest address to its highest.
+  std::vector<std::byte> mirror_;
   std::vector<std::byte> dense_;
 };
 

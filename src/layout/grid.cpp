@@ -178,9 +178,8 @@ Slices::Slices(const Grid& grid, std::span<const int32_t> members)
 }
 
 std::string describe(std::span<const Axis> axes) {
-  std::string text;
-  for (const Axis& axis : axes) text += concat(text.empty() ? "" : ", ", axis.name, "=", axis.size);
-  return axes.empty() ? "no axes" : text;
+  if (axes.empty()) return "no axes";
+  return join(axes, ", ", [](const Axis& axis) { return concat(axis.name, "=", axis.size); });
 }
 
 }  // namespace muon

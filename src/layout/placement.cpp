@@ -112,12 +112,23 @@ Shard shard_at(const Shape& shape, std::span<const Axis> axes,
   bool held = true;
   for (size_t axis = 0; axis < placements.size(); ++axis) {
     const Placement& placement = placements[axis];
-    const bool strided = placement.kind == MUON_PLACEMENT_STRIDED_SHARD;
-    if (placement.kind == MUON_PLACEMENT_OWNED) held = held && coordinates[axis] == placement.owner;
-    if (strided || placement.kind == MUON_PLACEMENT_SHARD) {
+    const auto cut = [&](int64_t parts) {
       Runs& runs = dims[checked_dim(placement.dim, count_of(shape))];
-      runs = shard_runs(runs, strided ? placement.split_factor : 1, coordinates[axis],
-                        axes[axis].size);
+      runs = shard_runs(runs, parts, coordinates[axis], axes[axis].size);
+    };
+    switch (static_cast<muon_placement_values>(placement.kind)) {
+      case MUON_PLACEMENT_SHARD:
+        cut(1);
+        break;
+      case MUON_PLACEMENT_STRIDED_SHARD:
+        cut(placement.split_factor);
+        break;
+      case MUON_PLACEMENT_OWNED:
+        held = held && coordinates[axis] == placement.owner;
+        break;
+      case MUON_PLACEMENT_REPLICATE:
+      case MUON_PLACEMENT_FLAT:  // It applies last, to what the other axes leave.
+        break;
     }
   }
 

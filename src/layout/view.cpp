@@ -79,7 +79,7 @@ Cuts cut_sections(const View& view, int64_t rows) {
   if (total != rows)
     refuse("sections ", sum, " = ", total, ", but the output axis has ", rows, " rows");
   if (groups * count_of(view.sections) > MUON_MAX_BOXES) {
-    refuse("sections times groups is more than ", int32_t{MUON_MAX_BOXES});
+    refuse("sections times query groups is more than ", int32_t{MUON_MAX_BOXES});
   }
 
   Cuts cuts(view.sections.size());

@@ -30,6 +30,25 @@ uint64_t Param::layout_fingerprint() const {
   return hash.value();
 }
 
+bool Description::has_state(int32_t param, muon_role role) const {
+  switch (static_cast<muon_role_values>(role)) {
+    case MUON_ROLE_MOMENTUM:
+      return true;
+    case MUON_ROLE_VARIANCE:
+      return algorithm_of(param).has_variance;
+    case MUON_ROLE_MASTER:
+      return params[param].master_weights;
+    case MUON_ROLE_WEIGHT:
+    case MUON_ROLE_GRAD:
+    case MUON_ROLE_UPDATE:
+    case MUON_ROLE_LOGITS:
+    case MUON_ROLE_FULL_WEIGHT:
+    case MUON_ROLE_FULL_GRAD:
+      break;
+  }
+  return false;
+}
+
 std::vector<DigestEntry> digest_of(const Description& description) {
   std::vector<DigestEntry> digest;
   const auto add = [&](std::string label, const Hash& hash) {
@@ -48,7 +67,7 @@ std::vector<DigestEntry> digest_of(const Description& description) {
                    bucket.max_bytes, bucket.strategy));
   }
   add("the optimizer's options and device",
-      Hash().add(description.members, description.profile.flops, description.profile.padding,
+      Hash().add(description.members, description.profile.name, description.profile.flops,
                  static_cast<int32_t>(description.precision), description.bucket_bytes,
                  description.max_workspace_bytes, description.owner_policy));
   return digest;

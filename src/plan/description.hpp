@@ -3,6 +3,7 @@
 
 #include <muon.h>
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -16,11 +17,25 @@
 
 namespace muon {
 
+struct Algorithm {
+  const char* name;   // In checkpoints and the plan's JSON, so it never changes.
+  bool has_matrices;  // Its parameters are lowered to matrices, which get owners and travel.
+  bool has_variance;
+};
+
+// By muon_algorithm_values.
+inline constexpr std::array kAlgorithms = {Algorithm{.name = "muon", .has_matrices = true},
+                                           Algorithm{.name = "adamw", .has_variance = true}};
+
+// The tensors that a parameter's state may include.
+inline constexpr std::array<muon_role, 3> kStateRoles = {MUON_ROLE_MOMENTUM, MUON_ROLE_VARIANCE,
+                                                         MUON_ROLE_MASTER};
+
 struct Group {
   Rule rule;
-  Iteration iteration;  // Empty under AdamW.
+  Iteration iteration;  // Empty if the algorithm has no matrices.
 
-  [[nodiscard]] bool is_adamw() const { return rule.algorithm == MUON_ALGORITHM_ADAMW; }
+  [[nodiscard]] const Algorithm& algorithm() const { return kAlgorithms[rule.algorithm]; }
   [[nodiscard]] uint64_t fingerprint() const;
 };
 
@@ -39,6 +54,10 @@ struct Param {
   bool caller_state = false;
   bool master_weights = false;
 
+  // The type of a state tensor that the library allocates.
+  [[nodiscard]] Dtype dtype_of(muon_role role) const {
+    return role == MUON_ROLE_MASTER ? Dtype::kF32 : state_dtype;
+  }
   // Of everything that decides where its elements, matrices and heads are.
   [[nodiscard]] uint64_t layout_fingerprint() const;
 };
@@ -66,9 +85,12 @@ struct Description {
   bool caller_workspace = false;
   bool deterministic = false;
 
-  [[nodiscard]] bool is_adamw(int32_t param) const {
-    return groups[params[param].group].is_adamw();
+  [[nodiscard]] const Group& group_of(int32_t param) const { return groups[params[param].group]; }
+  [[nodiscard]] const Algorithm& algorithm_of(int32_t param) const {
+    return group_of(param).algorithm();
   }
+  // Whether a parameter's state includes a tensor of this role.
+  [[nodiscard]] bool has_state(int32_t param, muon_role role) const;
 };
 
 // A label and a fingerprint for each item, so that ranks that disagree can say about what.

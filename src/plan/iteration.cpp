@@ -28,7 +28,9 @@ constexpr std::array<Coefficients, 8> kPolarExpress{{{8.2051, -22.9019, 16.4607}
                                                      {1.875, -1.25, 0.375}}};
 
 Coefficients row_of(int32_t table, std::span<const Coefficients> custom, size_t step) {
-  switch (table) {
+  switch (static_cast<muon_table_values>(table)) {
+    case MUON_TABLE_JORDAN:
+      break;
     case MUON_TABLE_QUINTIC:
       return kQuintic[step % kQuintic.size()];
     case MUON_TABLE_POLAR_EXPRESS:
@@ -37,9 +39,8 @@ Coefficients row_of(int32_t table, std::span<const Coefficients> custom, size_t 
       return step < 8 ? kJordan : Coefficients{2, -1.5, 0.5};
     case MUON_TABLE_CUSTOM:
       return custom[step % custom.size()];
-    default:
-      return kJordan;
   }
+  return kJordan;
 }
 
 // Whether a step sends some singular value to less than half of itself, as the steep first rows of

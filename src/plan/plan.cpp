@@ -47,8 +47,10 @@ int64_t Plan::state_bytes(int32_t rank) const {
   int64_t bytes = 0;
   for (int32_t index = 0; index < count_of(params); ++index) {
     const Param& param = description->params[index];
-    const int64_t moments = description->is_adamw(index) ? 2 : 1;
-    const int64_t each = moments * size_of(param.state_dtype) + (param.master_weights ? 4 : 0);
+    int64_t each = 0;
+    for (const muon_role role : kStateRoles) {
+      if (description->has_state(index, role)) each += size_of(param.dtype_of(role));
+    }
     bytes =
         checked_add(bytes, each * whole_box(params[index].shard_of(rank).local_shape).elements());
   }

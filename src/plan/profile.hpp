@@ -5,7 +5,9 @@
 #include <muon.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
+#include <string_view>
 
 #include "kernels/common/program.hpp"
 #include "src/base/numbers.hpp"
@@ -16,6 +18,7 @@ namespace muon {
 inline constexpr int64_t kAlignment = 256;
 
 struct Profile {
+  std::string_view name;  // Also its plugin's, for every device but the CPU.
   Dtype default_precision;
   double flops;          // Per second, in Newton-Schulz.
   double bandwidth;      // Bytes per second along an axis that names none.
@@ -29,7 +32,8 @@ struct Profile {
   double alone_seconds;
 };
 
-inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
+inline constexpr Profile kCpuProfile{.name = "cpu",
+                                     .default_precision = Dtype::kF32,
                                      .flops = 1e11,
                                      .bandwidth = 1e10,
                                      .bucket_bytes = int64_t{8} << 20,
@@ -39,7 +43,8 @@ inline constexpr Profile kCpuProfile{.default_precision = Dtype::kF32,
                                      .max_lanes = 64,
                                      .alone_seconds = 0};
 
-inline constexpr Profile kCudaProfile{.default_precision = Dtype::kF16,
+inline constexpr Profile kCudaProfile{.name = "cuda",
+                                      .default_precision = Dtype::kF16,
                                       .flops = 6e14,
                                       .bandwidth = 1e11,
                                       .bucket_bytes = int64_t{256} << 20,
@@ -49,9 +54,8 @@ inline constexpr Profile kCudaProfile{.default_precision = Dtype::kF16,
                                       .max_lanes = 4096,
                                       .alone_seconds = 1e-4};
 
-constexpr const Profile& profile_of(muon_device device) {
-  return device == MUON_DEVICE_CUDA ? kCudaProfile : kCpuProfile;
-}
+// Every device, by muon_device.
+inline constexpr std::array kProfiles = {kCpuProfile, kCudaProfile};
 
 // The scratch of one lane: the registers for one n x m matrix, and room for its sums.
 struct Lane {

@@ -1,23 +1,33 @@
 #include "src/plan/report.hpp"
 
-#include <array>
+#include <ranges>
 
 namespace muon {
 namespace {
 
-// In the order of muon_strategy_values.
-constexpr std::array kStrategyNames = {
-    "auto",     "local", "owner", "owner_across_replicas", "duplicated", "distributed_gram",
-    "blockwise"};
+const char* strategy_name(muon_strategy strategy) {
+  switch (static_cast<muon_strategy_values>(strategy)) {
+    case MUON_STRATEGY_AUTO:
+      break;
+    case MUON_STRATEGY_LOCAL:
+      return "local";
+    case MUON_STRATEGY_OWNER:
+      return "owner";
+    case MUON_STRATEGY_OWNER_ACROSS_REPLICAS:
+      return "owner_across_replicas";
+    case MUON_STRATEGY_DUPLICATED:
+      return "duplicated";
+    case MUON_STRATEGY_DISTRIBUTED_GRAM:
+      return "distributed_gram";
+    case MUON_STRATEGY_BLOCKWISE:
+      return "blockwise";
+  }
+  return "auto";
+}
 
 template <typename Item>
 std::string json_list(int32_t count, const char* separator, const Item& item) {
-  std::string text = "[";
-  for (int32_t index = 0; index < count; ++index) {
-    if (index > 0) text += separator;
-    append(text, item(index));
-  }
-  return text + "]";
+  return "[" + join(std::views::iota(0, count), separator, item) + "]";
 }
 
 std::string json_integers(std::span<const int32_t> values) {
@@ -29,7 +39,7 @@ std::string param_json(const Plan& plan, int32_t index, int32_t rank) {
   const ParamPlan& planned = plan.params[index];
   return concat(R"({"name": )", json_string(param.name), R"(, "shape": )", param.shape,
                 R"(, "local_shape": )", planned.shard_of(rank).local_shape, R"(, "algorithm": )",
-                plan.description->is_adamw(index) ? R"("adamw")" : R"("muon")", R"(, "group": )",
+                json_string(plan.description->algorithm_of(index).name), R"(, "group": )",
                 param.group, R"(, "bucket": )", planned.bucket, R"(, "first_matrix": )",
                 planned.first_matrix, R"(, "num_matrices": )", planned.layout->matrices.size(),
                 "}");
@@ -39,7 +49,7 @@ std::string matrix_json(const Plan& plan, const Job& job) {
   return concat(R"({"param": )", job.param, R"(, "rows": )", job.matrix->rows, R"(, "columns": )",
                 job.matrix->columns, R"(, "flops": )", job.flops, R"(, "bucket": )",
                 plan.params[job.param].bucket, R"(, "strategy": ")",
-                kStrategyNames[job.site->strategy], R"(", "owner": )", plan.owner_position(job),
+                strategy_name(job.site->strategy), R"(", "owner": )", plan.owner_position(job),
                 R"(, "owner_rank": )", job.owner, "}");
 }
 

@@ -44,7 +44,8 @@ void match_config(const Description& description, int32_t index, ParamPlan& plan
       planned.owner = config.owners[pattern];
     }
   }
-  if (planned.config < 0 && !description.buckets.empty() && !description.is_adamw(index)) {
+  if (planned.config < 0 && !description.buckets.empty() &&
+      description.algorithm_of(index).has_matrices) {
     refuse("it matches no bucket's patterns, which are case-sensitive; add one for it");
   }
 }
@@ -90,9 +91,9 @@ class Resolver {
     planned.blocks = block_lengths(group.iteration, description_.precision);
 
     const bool blockwise = planned.strategy == MUON_STRATEGY_BLOCKWISE;
-    Hash key = Hash().add(param.layout_fingerprint(), group.is_adamw(), blockwise);
-    planned.layout =
-        layouts_.get(key, [&] { return lower_param(param, group.is_adamw(), blockwise); });
+    const bool has_matrices = group.algorithm().has_matrices;
+    Hash key = Hash().add(param.layout_fingerprint(), has_matrices, blockwise);
+    planned.layout = layouts_.get(key, [&] { return lower_param(param, has_matrices, blockwise); });
     planned.mesh = slices_of(*param.grid);
 
     std::shared_ptr<const Grid> grid = param.grid;

@@ -85,13 +85,13 @@ void check_even_replicas(const Site& site, const std::vector<Holding>& holdings,
 
 }  // namespace
 
-Layout lower_param(const Param& param, bool adamw, bool blockwise) {
+Layout lower_param(const Param& param, bool has_matrices, bool blockwise) {
   Layout layout;
   layout.sharding = param.boxes.empty()
                         ? lower_placements(param.shape, param.grid->axes(), param.placements)
                         : lower_boxes(param.shape, param.grid->size(), param.boxes);
   if (param.attention) layout.heads = lower_attention(param.shape, param.view, *param.attention);
-  if (adamw) return layout;
+  if (!has_matrices) return layout;
 
   for (Matrix& matrix : lower_view(param.shape, param.view)) {
     std::vector<Holding> holdings = holdings_of(matrix, layout.sharding);

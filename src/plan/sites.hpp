@@ -7,7 +7,7 @@
 
 namespace muon {
 
-Layout lower_param(const Param& param, bool adamw, bool blockwise);
+Layout lower_param(const Param& param, bool has_matrices, bool blockwise);
 
 // Refuses a crew whose slices split a matrix, and a strategy that the layout cannot have.
 std::vector<Site> find_sites(const Layout& layout, const Crew& crew, muon_strategy requested);

@@ -1,5 +1,6 @@
 #include "src/runtime/agree.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include "src/runtime/failure.hpp"
@@ -9,7 +10,7 @@ namespace {
 
 bool alone(const Channel* channel) { return channel == nullptr || channel->size() == 1; }
 
-// Collectives count elements, so bytes travel as doubles, which a broadcast does not interpret.
+// Collectives count elements, so bytes travel as doubles, which only reductions interpret.
 template <typename Value>
 void broadcast_array(Channel& channel, Value* data, size_t count, int32_t root) {
   channel.host_collective({.kind = CollectiveKind::kBroadcast,
@@ -34,6 +35,16 @@ std::string encode(const DigestEntry& entry) {
     text += static_cast<char>('a' + (entry.fingerprint >> (4 * digit) & 15U));
   }
   return text + entry.label + '\0';
+}
+
+// Gives every rank the root's text.
+void broadcast(Channel* channel, std::string& text, int32_t root) {
+  auto length = static_cast<int64_t>(text.size());
+  broadcast_array(*channel, &length, 1, root);
+  if (length == 0) return text.clear();
+  agree(channel, [&] { text.resize(round_up(length, sizeof(double))); });
+  broadcast_array(*channel, text.data(), text.size(), root);
+  text.resize(length);
 }
 
 }  // namespace
@@ -66,14 +77,31 @@ void agree(Channel* channel, const std::function<void()>& body) {
   fail(static_cast<muon_status>(report.status), report.message.data(), " (on rank ", culprit, ")");
 }
 
-void broadcast(Channel* channel, std::string& text, int32_t root) {
-  if (alone(channel)) return;
-  auto length = static_cast<int64_t>(text.size());
-  broadcast_array(*channel, &length, 1, root);
-  if (length == 0) return text.clear();
-  agree(channel, [&] { text.resize(round_up(length, sizeof(double))); });
-  broadcast_array(*channel, text.data(), text.size(), root);
-  text.resize(length);
+std::vector<std::string> all_gather(Channel* channel, const std::string& own) {
+  if (alone(channel)) return {own};
+  const auto gather = [&](std::byte* data, int64_t bytes_each) {
+    channel->host_collective({.kind = CollectiveKind::kAllGather,
+                              .dtype = Dtype::kF64,
+                              .data = data,
+                              .count = bytes_each / size_of(Dtype::kF64)});
+  };
+  std::vector<int64_t> lengths(channel->size());
+  lengths[channel->rank()] = std::ssize(own);
+  gather(reinterpret_cast<std::byte*>(lengths.data()), sizeof(int64_t));
+
+  const int64_t stride = round_up(std::ranges::max(lengths), size_of(Dtype::kF64));
+  std::string joined;
+  std::vector<std::string> parts;
+  agree(channel, [&] {
+    joined.resize(stride * channel->size());
+    for (const int64_t length : lengths) parts.emplace_back(length, '\0');
+  });
+  own.copy(joined.data() + channel->rank() * stride, own.size());
+  gather(reinterpret_cast<std::byte*>(joined.data()), stride);
+  for (size_t rank = 0; rank < parts.size(); ++rank) {
+    joined.copy(parts[rank].data(), parts[rank].size(), rank * stride);
+  }
+  return parts;
 }
 
 void check_alike(Channel* channel, const std::vector<DigestEntry>& digest) {

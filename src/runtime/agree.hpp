@@ -15,8 +15,8 @@ namespace muon {
 // own error, or else that of the lowest rank that failed.
 void agree(Channel* channel, const std::function<void()>& body);
 
-// Gives every rank the root's text.
-void broadcast(Channel* channel, std::string& text, int32_t root);
+// Every rank's text, in rank order.
+std::vector<std::string> all_gather(Channel* channel, const std::string& own);
 
 // Throws MUON_ERROR_MISMATCH on all ranks, naming the first entry in which one differs from rank 0.
 void check_alike(Channel* channel, const std::vector<DigestEntry>& digest);

@@ -31,7 +31,7 @@ struct Context {
   std::unique_ptr<Orthogonalizer> orthogonalizer;
 
   // Whether queued work is ordered on the caller's stream, so that the caller need not wait for it.
-  [[nodiscard]] bool stream_ordered() const { return device_kind == MUON_DEVICE_CUDA; }
+  [[nodiscard]] bool stream_ordered() const { return device_kind != MUON_DEVICE_CPU; }
 
   void check_has_device() const {
     if (!device) {

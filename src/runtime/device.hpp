@@ -97,6 +97,7 @@ class Device : public Interface {
   // The GPU's index, or 0.
   [[nodiscard]] virtual int32_t index() const = 0;
   [[nodiscard]] virtual int32_t num_threads() const = 0;
+  // `count` is not negative, and 0 asks for the default.
   virtual void set_num_threads(int32_t count) = 0;
 
   // Zeroed and aligned to kAlignment.

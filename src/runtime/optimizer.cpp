@@ -11,10 +11,6 @@
 namespace muon {
 namespace {
 
-Dtype dtype_of(const Param& param, muon_role role) {
-  return role == MUON_ROLE_MASTER ? Dtype::kF32 : param.state_dtype;
-}
-
 // Ranks that repeat each other's work must get the same bits, so none may choose kernels by timing.
 bool needs_fixed_kernels(const Plan& plan) {
   return plan.description->deterministic ||
@@ -22,12 +18,6 @@ bool needs_fixed_kernels(const Plan& plan) {
 }
 
 }  // namespace
-
-bool has_state(const Description& description, int32_t param, muon_role role) {
-  if (role == MUON_ROLE_VARIANCE) return description.is_adamw(param);
-  if (role == MUON_ROLE_MASTER) return description.params[param].master_weights;
-  return role == MUON_ROLE_MOMENTUM;
-}
 
 Optimizer::Optimizer(std::shared_ptr<Context> context, std::span<const int32_t> members)
     : context_(std::move(context)),
@@ -81,9 +71,9 @@ std::vector<Optimizer::State> Optimizer::state_for(const Plan& plan) const {
         states.emplace_back(State{.shape = std::make_shared<const Shape>(shard.local_shape)});
     if (param.caller_state || shard.elements == 0) continue;
     for (size_t which = 0; which < kStateRoles.size(); ++which) {
-      if (!has_state(*plan.description, index, kStateRoles[which])) continue;
+      if (!plan.description->has_state(index, kStateRoles[which])) continue;
       const int64_t bytes =
-          whole_box(shard.local_shape).elements() * size_of(dtype_of(param, kStateRoles[which]));
+          whole_box(shard.local_shape).elements() * size_of(param.dtype_of(kStateRoles[which]));
       state.tensors[which] = about(param.name, [&] { return context_->device->allocate(bytes); });
     }
   }
@@ -162,7 +152,7 @@ Collectives& Optimizer::collectives() {
 Tensor Optimizer::state(int32_t param, muon_role role) const {
   const auto which = std::ranges::find(kStateRoles, role) - kStateRoles.begin();
   if (which == std::ssize(kStateRoles)) return {};
-  return {{state_[param].tensors[which].get(), dtype_of(plan_->description->params[param], role)},
+  return {{state_[param].tensors[which].get(), plan_->description->params[param].dtype_of(role)},
           dense_strides(state_shape(param))};
 }
 

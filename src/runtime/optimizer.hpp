@@ -12,12 +12,6 @@
 
 namespace muon {
 
-inline constexpr std::array<muon_role, 3> kStateRoles = {MUON_ROLE_MOMENTUM, MUON_ROLE_VARIANCE,
-                                                         MUON_ROLE_MASTER};
-
-// Whether a parameter's state includes a tensor of this role.
-bool has_state(const Description& description, int32_t param, muon_role role);
-
 // Callers hold mutex() for every other member, but never while they wait for a run.
 class Optimizer {
  public:

@@ -9,6 +9,8 @@
 #include <string_view>
 #include <vector>
 
+#include "src/base/environment.hpp"
+
 namespace muon {
 namespace {
 
@@ -38,7 +40,7 @@ std::vector<std::string> plugin_folders() {
 
 }  // namespace
 
-const Plugin& load_plugin(const std::string& name) {
+const Plugin& load_plugin(std::string_view name) {
   std::string attempts;
   for (const std::string& folder : plugin_folders()) {
     const std::string path = concat(folder, "/libmuon_", name, ".so");

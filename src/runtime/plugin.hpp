@@ -7,6 +7,7 @@
 
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "src/runtime/channel.hpp"
 #include "src/runtime/device.hpp"
@@ -31,8 +32,8 @@ struct Plugin {
   void (*unique_id)(void* id) = nullptr;
 };
 
-// Opens "cuda", "nccl" or "mpi", for good. Its error gives each path tried and the loader's reason.
-const Plugin& load_plugin(const std::string& name);
+// Opens a plugin for good. Its error gives each path tried and the loader's reason.
+const Plugin& load_plugin(std::string_view name);
 
 }  // namespace muon
 

@@ -35,7 +35,8 @@ void prepare_graph(Optimizer& optimizer, const StepOptions& options, const Binde
   if (!optimizer.context()->stream_ordered() || options.early ||
       executor.capturing(options.stream)) {
     fail(MUON_ERROR_INVALID_STATE,
-         "staging needs CUDA, a step that is not early, and a stream that is not capturing");
+         "muon_optimizer_prepare_graph needs CUDA, a step that is not early, and a stream that is ",
+         "not capturing");
   }
   int32_t culprit = kNone;
   bind(culprit);

@@ -1,11 +1,24 @@
 #include "src/runtime/stepper.hpp"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "src/base/hash.hpp"
 
 namespace muon {
+namespace {
+
+// Where the kernels find each tensor of a shard.
+constexpr std::array kBoundTensors = {std::pair(MUON_ROLE_WEIGHT, &Binding::weight),
+                                      std::pair(MUON_ROLE_GRAD, &Binding::grad),
+                                      std::pair(MUON_ROLE_UPDATE, &Binding::update),
+                                      std::pair(MUON_ROLE_MOMENTUM, &Binding::momentum),
+                                      std::pair(MUON_ROLE_VARIANCE, &Binding::variance),
+                                      std::pair(MUON_ROLE_MASTER, &Binding::master)};
+static_assert(kBoundTensors.size() == 3 + kStateRoles.size());
+
+}  // namespace
 
 Slots slots_of(const Plan& plan) { return {0, count_of(plan.params)}; }
 
@@ -99,12 +112,7 @@ void Stepper::bind(Slots slots, std::span<const TensorSet> tensors) {
   for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
     const TensorSet& set = tensors[slot - slots.begin];
     Binding& binding = bindings_[slot];
-    binding.weight = set[MUON_ROLE_WEIGHT].ref;
-    binding.grad = set[MUON_ROLE_GRAD].ref;
-    binding.momentum = set[MUON_ROLE_MOMENTUM].ref;
-    binding.variance = set[MUON_ROLE_VARIANCE].ref;
-    binding.master = set[MUON_ROLE_MASTER].ref;
-    binding.update = set[MUON_ROLE_UPDATE].ref;
+    for (const auto& [role, member] : kBoundTensors) binding.*member = set[role].ref;
     binding.logits = static_cast<const float*>(set[MUON_ROLE_LOGITS].ref.data);
     binding.refused = false;
 
@@ -127,8 +135,7 @@ void Stepper::refuse(Slots slots, int32_t param) {
   const bool names_one = named >= slots.begin && named < slots.end;
   for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
     Binding& binding = bindings_[slot];
-    binding.weight = binding.grad = binding.update = {};
-    binding.momentum = binding.variance = binding.master = {};
+    for (const auto& [role, member] : kBoundTensors) binding.*member = {};
     binding.logits = nullptr;
     binding.refused = !names_one || slot == named;
   }
@@ -144,8 +151,8 @@ uint64_t Stepper::arguments_fingerprint() const {
   Hash hash;
   for (const Binding& binding : bindings_) {
     hash.add(binding.rule.fingerprint, reinterpret_cast<uintptr_t>(binding.logits));
-    for (const TensorRef& tensor : {binding.weight, binding.grad, binding.momentum,
-                                    binding.variance, binding.master, binding.update}) {
+    for (const auto& [role, member] : kBoundTensors) {
+      const TensorRef& tensor = binding.*member;
       hash.add(reinterpret_cast<uintptr_t>(tensor.data), static_cast<int32_t>(tensor.dtype));
     }
   }

@@ -12,9 +12,6 @@
 
 namespace muon {
 
-// Counts become doubles in the bias corrections.
-inline constexpr int64_t kMaxStepCount = int64_t{1} << 53;
-
 // A range of a plan's slots.
 struct Slots {
   int32_t begin = 0;

@@ -17,9 +17,10 @@ double& seconds_of(muon_step_stats& stats, Phase phase) {
       return stats.exchange_seconds;
     case Phase::kOrthogonalize:
       return stats.orthogonalize_seconds;
-    default:
-      return stats.update_seconds;
+    case Phase::kUpdate:
+      break;
   }
+  return stats.update_seconds;
 }
 
 void count_traffic(muon_step_stats& stats, const Operation& operation) {

@@ -106,7 +106,7 @@ class StageBuilder {
     stage_.theirs = place(theirs_, stage_.mine);
     add_transfers();
     for (const Role& role : roles) add_routes(role);
-    add_adamw();
+    for (const int32_t param : bucket_.params) add_elementwise(param);
     return std::move(stage_);
   }
 
@@ -244,13 +244,20 @@ class StageBuilder {
     }
   }
 
-  void add_adamw() {
-    for (const int32_t index : bucket_.params) {
-      if (!plan_.description->is_adamw(index)) continue;
-      const Router router(plan_.params[index], rank_, strides_[index]);
-      for (const Part& part : plan_.params[index].shard_of(rank_).parts) {
-        router.append_by_head(stage_.adamw.routes, part, part.box, std::nullopt);
-      }
+  // The routes of an algorithm that has no matrices, and so no jobs.
+  void add_elementwise(int32_t index) {
+    switch (static_cast<muon_algorithm_values>(plan_.description->group_of(index).rule.algorithm)) {
+      case MUON_ALGORITHM_MUON:
+        return;
+      case MUON_ALGORITHM_ADAMW:
+        return add_shard(stage_.adamw.routes, index);
+    }
+  }
+
+  void add_shard(std::vector<Route>& routes, int32_t index) const {
+    const Router router(plan_.params[index], rank_, strides_[index]);
+    for (const Part& part : plan_.params[index].shard_of(rank_).parts) {
+      router.append_by_head(routes, part, part.box, std::nullopt);
     }
   }
 

@@ -1,5 +1,6 @@
 // Meshes and their relatives.
 #include <atomic>
+#include <cstdlib>
 
 #include "tests/api/suite.hpp"
 
@@ -104,6 +105,21 @@ TEST(Mesh, AfterShutdownAStepIsRefused) {
     rank.prepare(0);
     EXPECT_TRUE(failed(rank.step(), MUON_ERROR_INVALID_STATE));
   });
+}
+
+TEST(Mesh, PrintsOnlyWhatMuonLogAsksFor) {
+  const auto printed = [](const char* setting) {
+    setenv("MUON_LOG", setting, 1);
+    testing::internal::CaptureStderr();
+    muon_mesh* mesh = nullptr;
+    EXPECT_EQ(muon_mesh_create(nullptr, &mesh), MUON_OK);
+    muon_mesh_destroy(mesh);
+    unsetenv("MUON_LOG");
+    return testing::internal::GetCapturedStderr();
+  };
+  for (const char* quiet : {"", "0", "off", "warning"}) EXPECT_EQ(printed(quiet), "") << quiet;
+  for (const char* loud : {"info", "debug"})
+    EXPECT_TRUE(printed(loud).starts_with("meshmuon: cpu"));
 }
 
 TEST(Mesh, ItsLogIsWarnedOfASkippedStep) {

@@ -12,6 +12,7 @@
 #include <thread>
 
 #include "kernels/cpu/isa.hpp"
+#include "src/base/environment.hpp"
 #include "src/devices/cpu/core_count.hpp"
 #include "src/devices/cpu/thread_pool.hpp"
 #include "src/plan/profile.hpp"
@@ -178,8 +179,6 @@ TEST(Device, AThreadThatCannotStartIsAnErrorAndChangesNothing) {
   pthread_setattr_default_np(&usual);
   pthread_attr_destroy(&usual);
   pthread_attr_destroy(&impossible);
-  expect_error(MUON_ERROR_INVALID_ARGUMENT, "num_threads",
-               [&] { rig.device->set_num_threads(-1); });
   EXPECT_EQ(rig.device->num_threads(), 2);
   rig.device->set_num_threads(5);
   EXPECT_EQ(rig.device->num_threads(), 5);
@@ -206,7 +205,7 @@ TEST(Device, TheEnvironmentChoosesTheKernelsOrIsRefused) {
   for (const cpu::Isa& isa : cpu::all_isas()) {
     if (isa.kernels != nullptr) continue;
     expect_error(MUON_ERROR_UNAVAILABLE, "cannot run", [&] { open_with(isa.name); });
-    EXPECT_NE(describe_cpu_device().find("cannot run"), std::string::npos);
+    expect_error(MUON_ERROR_UNAVAILABLE, "cannot run", [] { describe_cpu_device(); });
   }
   open_with(before.c_str());
 }

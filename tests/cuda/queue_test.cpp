@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "kernels/common/rule.hpp"
+#include "src/base/environment.hpp"
 #include "src/plan/profile.hpp"
 #include "tests/cuda/doubles/doubles.hpp"
 #include "tests/cuda/rig.hpp"

@@ -7,6 +7,7 @@
 
 #include <stdexcept>
 
+#include "src/base/environment.hpp"
 #include "src/runtime/plugin.hpp"
 
 namespace muon::test {

@@ -194,5 +194,12 @@ TEST(RandomOrders, ThatIgnoreTheWaitsGoWrong) {
   EXPECT_NE(verify(layers_on_hsdp(), backend), "");
 }
 
+// Their plans would differ even if the caller gave them the same rates.
+TEST(Digest, TellsRanksOnDifferentDevicesApart) {
+  Description on_gpu{.profile = kCudaProfile};
+  on_gpu.profile.flops = kCpuProfile.flops;
+  EXPECT_NE(digest_of(on_gpu).back().fingerprint, digest_of(Description{}).back().fingerprint);
+}
+
 }  // namespace
 }  // namespace muon::test

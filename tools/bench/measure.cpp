@@ -86,13 +86,12 @@ class Rank {
       axes.append(axis > 0 ? "," : "").append(mesh_.axis_names[axis]);
       axes.append("=").append(std::to_string(mesh_.axis_sizes[axis]));
     }
-    const char* const half = info_.precision == MUON_DTYPE_BF16 ? "bf16" : "fp16";
     report.add("workload", "workload", options_.workload);
     report.add("matrices", "matrices", info_.num_matrices, Unit::kCount);
     if (!axes.empty()) report.add("mesh", "mesh", axes);
     report.add("ranks", "ranks", mesh_.size, Unit::kCount);
-    report.add("device", "device", mesh_.device == MUON_DEVICE_CUDA ? "cuda" : "cpu");
-    report.add("precision", "precision", info_.precision == MUON_DTYPE_F32 ? "fp32" : half);
+    report.add("device", "device", name_of(mesh_.device, kDevices));
+    report.add("precision", "precision", name_of(info_.precision, kPrecisions));
     report.add("buckets", "buckets", info_.num_buckets, Unit::kCount);
     report.add("plan_seconds", "time to create", plan_seconds_, Unit::kSeconds);
     report.add("peak_memory_bytes", "peak memory until then", peak_memory_bytes(), Unit::kBytes);

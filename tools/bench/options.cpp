@@ -37,9 +37,12 @@ namespace {
 
 constexpr int64_t kMostBytes = int64_t{1} << 50;
 constexpr int64_t kMostSteps = 1000000;
+constexpr std::array kTransports = {Choice{"threads", MUON_TRANSPORT_THREADS},
+                                    Choice{"mpi", MUON_TRANSPORT_MPI_WORLD},
+                                    Choice{"plan", MUON_TRANSPORT_PLAN_ONLY}};
 
 int32_t parse_choice(std::string_view text, std::string_view what,
-                     std::initializer_list<std::pair<std::string_view, int32_t>> choices) {
+                     std::span<const Choice> choices) {
   std::string names;
   for (const auto& [name, value] : choices) {
     if (name == text) return value;
@@ -73,17 +76,11 @@ void set_option(Options& options, std::string_view name, std::string_view value)
   if (name == "--mesh") {
     options.mesh = parse_mesh(value);
   } else if (name == "--transport") {
-    options.transport = parse_choice(value, name,
-                                     {{"threads", MUON_TRANSPORT_THREADS},
-                                      {"mpi", MUON_TRANSPORT_MPI_WORLD},
-                                      {"plan", MUON_TRANSPORT_PLAN_ONLY}});
+    options.transport = parse_choice(value, name, kTransports);
   } else if (name == "--device") {
-    options.device =
-        parse_choice(value, name, {{"cpu", MUON_DEVICE_CPU}, {"cuda", MUON_DEVICE_CUDA}});
+    options.device = parse_choice(value, name, kDevices);
   } else if (name == "--precision") {
-    options.precision = parse_choice(
-        value, name,
-        {{"fp32", MUON_DTYPE_F32}, {"bf16", MUON_DTYPE_BF16}, {"fp16", MUON_DTYPE_F16}});
+    options.precision = parse_choice(value, name, kPrecisions);
   } else if (name == "--layers") {
     options.layers = parse_number(value, name, 1, MUON_MAX_PARAMS);
   } else if (name == "--threads") {
@@ -102,6 +99,11 @@ void set_option(Options& options, std::string_view name, std::string_view value)
 }
 
 }  // namespace
+
+std::string name_of(int32_t value, std::span<const Choice> choices) {
+  const auto found = std::ranges::find(choices, value, &Choice::value);
+  return found == choices.end() ? std::to_string(value) : std::string(found->name);
+}
 
 int64_t parse_number(std::string_view text, std::string_view what, int64_t least, int64_t most) {
   int64_t value = 0;

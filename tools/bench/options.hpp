@@ -3,6 +3,7 @@
 
 #include <muon.h>
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <stdexcept>
@@ -15,6 +16,21 @@ namespace bench {
 struct UsageError : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
+
+// One of muon.h's values, as options and reports spell it.
+struct Choice {
+  std::string_view name;
+  int32_t value = 0;
+};
+
+inline constexpr std::array kDevices = {Choice{"cpu", MUON_DEVICE_CPU},
+                                        Choice{"cuda", MUON_DEVICE_CUDA}};
+inline constexpr std::array kPrecisions = {Choice{"fp32", MUON_DTYPE_F32},
+                                           Choice{"bf16", MUON_DTYPE_BF16},
+                                           Choice{"fp16", MUON_DTYPE_F16}};
+
+// The number itself, if only a later library knows it.
+std::string name_of(int32_t value, std::span<const Choice> choices);
 
 struct Axis {
   std::string name;

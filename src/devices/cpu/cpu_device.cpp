@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "kernels/cpu/isa.hpp"
+#include "src/base/environment.hpp"
 #include "src/devices/cpu/core_count.hpp"
 #include "src/devices/cpu/cpu_queue.hpp"
 #include "src/devices/cpu/thread_pool.hpp"
@@ -16,7 +17,6 @@
 namespace muon {
 namespace {
 
-constexpr int32_t kMaxThreads = 4096;
 constexpr size_t kHugePage = size_t{2} << 20U;
 
 const cpu::Isa& chosen_isa() { return cpu::choose_isa(environment("MUON_CPU_KERNEL")); }
@@ -40,9 +40,6 @@ class CpuDevice final : public Device {
   [[nodiscard]] int32_t num_threads() const override { return pool_.num_threads(); }
 
   void set_num_threads(int32_t count) override {
-    if (count < 0 || count > kMaxThreads) {
-      refuse("num_threads is ", count, "; use 1 to ", kMaxThreads, ", or 0 for the default");
-    }
     pool_.resize(count > 0 ? count : cpu::share_of(cpu::find_cores(), ranks_on_host_));
   }
 
@@ -108,12 +105,8 @@ std::shared_ptr<Device> open_cpu_device(const DeviceOptions& options) {
 }
 
 std::string describe_cpu_device() {
-  try {
-    return concat(chosen_isa().name, " kernels (this machine runs ", cpu::runnable_isas(),
-                  "); default threads: ", cpu::share_of(cpu::find_cores(), 1));
-  } catch (const Error& error) {
-    return error.what();
-  }
+  return concat(chosen_isa().name, " kernels (this machine runs ", cpu::runnable_isas(),
+                "); default threads: ", cpu::share_of(cpu::find_cores(), 1));
 }
 
 }  // namespace muon

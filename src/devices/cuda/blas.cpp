@@ -60,8 +60,17 @@ template <typename Handle>
 using Descriptor = std::unique_ptr<std::remove_pointer_t<Handle>, Destroy>;
 
 cudaDataType type_of(Dtype dtype) {
-  if (dtype == Dtype::kF32) return CUDA_R_32F;
-  return dtype == Dtype::kBf16 ? CUDA_R_16BF : CUDA_R_16F;
+  switch (dtype) {
+    case Dtype::kF32:
+      return CUDA_R_32F;
+    case Dtype::kBf16:
+      return CUDA_R_16BF;
+    case Dtype::kF16:
+      return CUDA_R_16F;
+    case Dtype::kF64:
+      break;
+  }
+  return CUDA_R_64F;
 }
 
 // cuBLASLt is column-major, so it sees each row-major matrix as its transpose.

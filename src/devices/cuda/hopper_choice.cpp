@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "kernels/cuda/hopper/symmetric.hpp"
+#include "src/base/environment.hpp"
 
 namespace muon::cuda {
 namespace {

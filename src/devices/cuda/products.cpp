@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "src/base/environment.hpp"
 #include "src/plan/profile.hpp"
 
 namespace muon::cuda {

@@ -2,8 +2,8 @@
 
 #include <dlfcn.h>
 
+#include "src/base/environment.hpp"
 #include "src/base/error.hpp"
-#include "src/base/log.hpp"
 
 namespace muon::cuda {
 

@@ -35,9 +35,10 @@ Parts parts_of(const Collective& collective, int32_t rank, int32_t size) {
       return is_root ? Parts{bytes, one, {}} : Parts{bytes, {}, one};
     case CollectiveKind::kReduce:
       return {bytes, one, is_root ? one : Part{}};
-    default:
-      return {bytes, one, one};
+    case CollectiveKind::kAllReduce:
+      break;
   }
+  return {bytes, one, one};
 }
 
 class StagedChannel final : public Channel {

@@ -153,7 +153,7 @@ class MpiChannel final : public HostChannel {
     if (const std::optional<int> peer = peer_that_gave_up()) {
       told_by_peer_ = true;
       fail(MUON_ERROR_TRANSPORT, "rank ", *peer,
-           " has aborted or given up, while this rank waited ", "for ", awaited());
+           " has aborted or given up, while this rank waited for ", awaited());
     }
     pace.pause();
   }

@@ -22,9 +22,10 @@ ncclDataType_t type_of(Dtype dtype) {
       return ncclBfloat16;
     case Dtype::kF16:
       return ncclFloat16;
-    default:
-      return ncclFloat64;
+    case Dtype::kF64:
+      break;
   }
+  return ncclFloat64;
 }
 
 void issue(const Collective& collective, std::byte* data, int32_t rank, ncclComm_t comm,
