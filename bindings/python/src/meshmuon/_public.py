@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 
 
@@ -13,4 +14,6 @@ def publish(package: str) -> None:
     module = sys.modules[package]
     for value in (getattr(module, name) for name in module.__all__):
         if isinstance(value, type) and value.__module__.startswith(f"{package}._"):
+            # Config libraries read these, and would look their names up in the new home.
+            value.__annotations__ = inspect.get_annotations(value, eval_str=True)
             value.__module__ = package

@@ -1,6 +1,7 @@
 """What version 1.0 promised. The frameworks' suites hold their own packages to it."""
 
 import pickle
+import typing
 
 import pytest
 from support import surface
@@ -55,6 +56,11 @@ def test_pickles_name_only_public_classes():
     data = pickle.dumps([meshmuon.PeerTimeoutError("late"), *values])
     assert b"meshmuon._" not in data
     assert pickle.loads(data)[1:] == values
+
+
+def test_config_libraries_can_read_the_fields_types():
+    assert typing.get_type_hints(meshmuon.BucketConfig)["max_bytes"] is int
+    assert typing.get_type_hints(meshmuon.Param)["view"] == meshmuon.MatrixView | None
 
 
 def test_a_value_from_a_newer_library_gets_a_name():

@@ -5,11 +5,13 @@ import sys
 import tempfile
 import traceback
 import types
+from unittest import mock
 
 import megatron_imports  # noqa: F401
 
 # isort: split
 import megatron.core.optimizer
+import megatron.core.optimizer.muon
 import pytest
 import torch
 import torch.distributed as dist
@@ -202,6 +204,23 @@ def check_unsupported_combinations_are_refused_by_name():
         with pytest.raises(ValueError, match="adaptive_muon"):
             make("adaptive_muon", model=model)
         assert all(param.requires_grad for param in model.parameters())
+
+
+def check_the_entry_point_of_older_releases_leads_here():
+    def older(config, model_chunks, layer_wise_distributed_optimizer=False, pg_collection=None):
+        raise AssertionError("Megatron would have built its own Muon")
+
+    module = megatron.core.optimizer.muon
+    with mock.patch.object(module, "get_megatron_muon_optimizer", older), parallel(tp=1):
+        meshmuon.megatron.install()
+        for layer_wise in (False, True):
+            config = OptimizerConfig(optimizer="muon", lr=0.02)
+            optimizer = module.get_megatron_muon_optimizer(config, [make_model()], layer_wise)
+            [plan, *_] = inner(optimizer, Muon)[0].plans()
+            assert len(plan["ranks"]) == (2 if layer_wise else 1)
+        meshmuon.megatron.uninstall()
+        assert module.get_megatron_muon_optimizer is older
+    meshmuon.megatron.install()
 
 
 def check_install_reaches_earlier_imports_and_can_be_undone():

@@ -1,3 +1,4 @@
+import collections
 import functools
 import types
 
@@ -59,6 +60,21 @@ def test_sharded_leaves_work_without_the_helper(kind):
             transform, 2, place=lambda tree: jax.device_put(tree, shardings_of(mesh))
         )
     assert_close(history, unsharded()[:2])
+
+
+def test_maxtexts_own_dimension_numbers_bring_their_sharding():
+    theirs = collections.namedtuple("Numbers", ["reduction_axis", "output_axis", "sharding"])
+    mesh, params = mesh_of(), {"stacked": random_tree(0)["stacked"]}
+    sharding = jax.NamedSharding(mesh, SPECS["stacked"])
+    numbers = {"stacked": theirs(-2, -1, sharding)}
+    assert shard_dimension_numbers(numbers, params, mesh)["stacked"].sharding == sharding
+
+    def first_update(kind, numbers):
+        transform = kind(0.02, muon_weight_dimension_numbers=numbers)
+        return jax.jit(transform.update)(params, transform.init(params), params)[0]
+
+    expected = first_update(optax.contrib.muon, {"stacked": NUMBERS["stacked"]})
+    assert_close(first_update(muon, numbers), expected)
 
 
 def abstract_params(mesh):

@@ -34,7 +34,7 @@ def build(config: Any, model_chunks: Sequence[Any], groups: Any, original: CallO
     arguments, options = _settings.constructor_arguments(config), _settings.group_options(config)
 
     if layer_wise:
-        optimizer = original(_renamed(config, "dist_muon"))
+        optimizer = original(renamed(config, "dist_muon"))
     else:
         optimizer = _chain(config, model_chunks, weights, original)
     groups = groups or ProcessGroupCollection.use_mpu_process_groups()
@@ -75,7 +75,7 @@ def _chain(
     trained = {p for chunk in model_chunks for p in chunk.parameters() if p.requires_grad}
     wrappers = []
     for name, hidden in (("sgd", trained - matrices), ("adam", matrices)):
-        part = _renamed(config, name)
+        part = renamed(config, name)
         part.use_layer_wise_distributed_optimizer = False
         with _frozen(hidden):
             made = _wrappers(original(part))
@@ -88,10 +88,10 @@ def _chain(
     return ChainedOptimizer(wrappers)
 
 
-def _renamed(config: Any, name: str) -> Any:
-    renamed = copy.copy(config)
-    renamed.optimizer = name
-    return renamed
+def renamed(config: Any, name: str) -> Any:
+    result = copy.copy(config)
+    result.optimizer = name
+    return result
 
 
 @contextlib.contextmanager

@@ -20,7 +20,9 @@ class ShardedDimensionNumbers:
 
 
 def _is_rule(node: Any) -> bool:
-    return node is None or isinstance(node, (MuonDimensionNumbers, ShardedDimensionNumbers))
+    """MaxText has its own class of dimension numbers, with optax's fields and a `sharding`."""
+    has_axes = hasattr(node, "reduction_axis") and hasattr(node, "output_axis")
+    return node is None or has_axes or isinstance(node, ShardedDimensionNumbers)
 
 
 def rules_for(dimension_numbers: Any, params: Any) -> list[Any]:
@@ -47,7 +49,7 @@ def shard_dimension_numbers(
         params: The parameters, or their `jax.ShapeDtypeStruct`s.
         mesh: The `jax.sharding.Mesh`.
         shardings: A `PartitionSpec` or `NamedSharding` for each leaf. By default, the leaf's own;
-            one that has none is replicated.
+            failing that, any that its dimension numbers carry; and otherwise it is replicated.
     """
     leaves, structure = jax.tree.flatten(params)
     if shardings is None:
@@ -60,6 +62,8 @@ def shard_dimension_numbers(
             return None
         spec = sharding if isinstance(sharding, PartitionSpec) else getattr(sharding, "spec", None)
         numbers = getattr(rule, "dimension_numbers", rule)
+        if spec is None:
+            spec = getattr(getattr(rule, "sharding", None), "spec", None)
         return ShardedDimensionNumbers(numbers, NamedSharding(mesh, spec or PartitionSpec()))
 
     rules = rules_for(dimension_numbers, params)
@@ -87,7 +91,8 @@ class Layout:
                 f"{name}: Muon needs a matrix, but the shape is {leaf.shape}; "
                 "give it the dimension numbers None, for AdamW"
             )
-        sides = [(side,) if isinstance(side, int) else tuple(side) for side in numbers]
+        given = (numbers.reduction_axis, numbers.output_axis)
+        sides = [(side,) if isinstance(side, int) else tuple(side) for side in given]
         axes = [axis for side in sides for axis in side]
         inside = {axis % leaf.ndim for axis in axes if -leaf.ndim <= axis < leaf.ndim}
         if len(inside) != len(axes):
