@@ -1,6 +1,7 @@
 #include "src/api/input.hpp"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 
 namespace muon {

@@ -4,10 +4,7 @@
 #include <muon.h>
 
 #include <chrono>
-#include <cstddef>
 #include <cstdint>
-#include <cstring>
-#include <span>
 #include <string>
 #include <vector>
 

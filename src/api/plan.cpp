@@ -1,5 +1,4 @@
 // Reading an optimizer's plan.
-#include <algorithm>
 
 #include "src/api/barrier.hpp"
 #include "src/api/handles.hpp"

@@ -6,7 +6,6 @@
 
 #include "src/checkpoint/checkpoint.hpp"
 #include "src/checkpoint/data_file.hpp"
-#include "src/checkpoint/json.hpp"
 #include "src/checkpoint/manifest.hpp"
 
 namespace muon::checkpoint {

@@ -1,7 +1,5 @@
 #include "src/checkpoint/manifest.hpp"
 
-#include <algorithm>
-
 #include "src/base/numbers.hpp"
 #include "src/checkpoint/checksum.hpp"
 #include "src/checkpoint/json.hpp"

@@ -4,7 +4,6 @@
 #include <map>
 #include <numeric>
 #include <string>
-#include <utility>
 
 #include "src/base/numbers.hpp"
 

@@ -4,8 +4,8 @@
 #include <array>
 #include <cmath>
 
+#include "src/base/error.hpp"
 #include "src/base/hash.hpp"
-#include "src/base/numbers.hpp"
 
 namespace muon {
 namespace {

@@ -5,7 +5,6 @@
 #include <chrono>
 #include <deque>
 #include <fstream>
-#include <functional>
 #include <numeric>
 
 #include "buffer.hpp"

@@ -8,7 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 
-#include "src/base/numbers.hpp"
+#include "src/base/text.hpp"
 
 namespace muon::cpu {
 namespace {
