@@ -17,6 +17,7 @@ dependencies:
   - ninja=1.13.2
   - numpy=2.5.4
   - pip=26.2.1
+  - pkg-config=0.29.2
   - pytest=9.1.1
   - python=3.12.15
   - pytorch-cpu=2.13.0
