@@ -31,6 +31,13 @@ end
     @test close_to(stack[:, :, 2], -0.04 * reference_orthogonal(gradient[:, :, 2]))
 end
 
+@testset "sections may be interleaved by query group" begin
+    weight, gradient = zeros(Float32, 6, 5), noise(1, 6, 5)
+    param = Param("weight", (6, 5); view=MatrixView(sections=[4, 2], query_groups=2))
+    step!(Optimizer([param]), weight, gradient)
+    @test close_to(weight[[3, 6], :], -0.02 * reference_orthogonal(gradient[[3, 6], :]))
+end
+
 @testset "strided views are updated in place, and nothing around them" begin
     expected, gradient = zeros(Float32, 6, 3), noise(1, 6, 3)
     step!(Optimizer(expected), expected, gradient)

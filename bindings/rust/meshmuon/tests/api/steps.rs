@@ -401,3 +401,15 @@ fn half_weights_are_the_rounded_master_weights() {
         "w: the Momentum is BF16",
     );
 }
+
+#[test]
+fn sections_may_be_interleaved_by_query_group() {
+    let view = MatrixView::new().sections([4, 2]).query_groups(2);
+    let grad = noise(1, 30);
+    let weight = first_step(Param::new("qk", [6, 5]).view(view), &grad);
+    let keys = |rows: &[f32]| [&rows[10..15], &rows[25..]].concat();
+    assert_eq!(
+        keys(&weight),
+        first_step(Param::new("k", [2, 5]), &keys(&grad))
+    );
+}
