@@ -62,7 +62,9 @@ std::shared_ptr<Context> make_context(const muon_mesh_desc& desc, int32_t rank) 
   context->transport = desc.transport;
   context->rank = rank;
   context->profile = read_profile(desc);
-  if (read_amount(desc.flops, "flops") > 0) context->profile.flops = desc.flops;
+  if (read_amount(desc.flops_per_second, "flops_per_second") > 0) {
+    context->profile.flops = desc.flops_per_second;
+  }
   context->log = Log(desc.log, desc.log_user);
   context->trace_path = environment("MUON_TRACE");
   return context;

@@ -163,7 +163,7 @@ struct muon_mesh_desc
     nccl_comm::Ptr{Cvoid}
     callbacks::Ptr{muon_callbacks}
     timeout_ms::Int64
-    flops::Float64
+    flops_per_second::Float64
     log::muon_log_fn
     log_user::Ptr{Cvoid}
 end

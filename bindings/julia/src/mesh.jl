@@ -16,8 +16,8 @@ The last axis changes fastest, and ranks count from 0. Collective.
   any. `on_abort()` should make running calls return.
 
 Other options are `device` (`:cpu` or `:cuda`), `device_index` (CUDA's number), `num_threads`,
-`timeout` in seconds, `bandwidths` in bytes per second for each axis, `flops`, and a function
-`log(level, message)`.
+`timeout` in seconds, `bandwidths` in bytes per second for each axis, `flops_per_second`, and a
+function `log(level, message)`.
 
 Its properties are `axes`, `coordinates`, `rank`, `size`, `root_ranks`, `device`, `device_index`,
 `transport` and `num_threads`.
@@ -58,7 +58,8 @@ function build_mesh(
     mpi_comm::Union{Nothing,Integer}=nothing, nccl_id::Union{Nothing,Vector{UInt8}}=nothing,
     nccl_comm::Union{Nothing,Ptr}=nothing, device_index::Union{Nothing,Integer}=nothing,
     num_threads::Union{Nothing,Integer}=nothing, timeout::Union{Nothing,Real}=nothing,
-    bandwidths=nothing, flops::Union{Nothing,Real}=nothing, log=nothing, on_abort=nothing,
+    bandwidths=nothing, flops_per_second::Union{Nothing,Real}=nothing, log=nothing,
+    on_abort=nothing,
 )::C.muon_mesh_desc
     if !isnothing(nccl_id) && length(nccl_id) != C.MUON_NCCL_ID_BYTES
         throw(ArgumentError("nccl_id must have $(C.MUON_NCCL_ID_BYTES) bytes"))
@@ -70,7 +71,7 @@ function build_mesh(
         device_index, num_threads, transport=transport_code(transport, mpi_comm), mpi_comm,
         nccl_id=isnothing(nccl_id) ? nothing : point(Ptr{UInt8}, nccl_id, roots), nccl_comm,
         callbacks=transport isa Symbol ? nothing : [build_callbacks(transport, on_abort, roots)],
-        timeout_ms=isnothing(timeout) ? nothing : ceil(Int64, 1000 * timeout), flops,
+        timeout_ms=isnothing(timeout) ? nothing : ceil(Int64, 1000 * timeout), flops_per_second,
         log_fields(log)...,
     )
 end

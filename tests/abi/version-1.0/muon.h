@@ -255,7 +255,7 @@ typedef struct muon_mesh_desc {
   void* nccl_comm;          /**< For NCCL, instead: an `ncclComm_t` that outlives this call. */
   const muon_callbacks* callbacks; /**< For ::MUON_TRANSPORT_CALLBACK. */
   int64_t timeout_ms;              /**< How long to wait for a peer. 0: ten minutes. */
-  double flops;                    /**< A rank's flop/s, for planning. 0: the device's default. */
+  double flops_per_second;         /**< A rank's speed, for planning. 0: the device's default. */
   muon_log_fn log;                 /**< Optional: receives log lines of every level. */
   void* log_user;                  /**< Passed to `log`. */
 } muon_mesh_desc;

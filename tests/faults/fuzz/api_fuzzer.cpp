@@ -346,7 +346,7 @@ void run(std::span<const uint8_t> bytes) {
   desc.axis_sizes = input.array(sizes);
   desc.axis_bandwidths =
       input.array(std::vector(sizes.size(), input.field(input.pick({0.0, 1e3}))));
-  desc.flops = input.field(0.0);
+  desc.flops_per_second = input.field(0.0);
   desc.num_threads = 1;
   desc.timeout_ms = kTimeoutMs;
   std::vector<muon_mesh*> meshes(size);

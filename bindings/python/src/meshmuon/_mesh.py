@@ -27,7 +27,7 @@ class Mesh(Handle):
     - `device`: "cpu", "cuda" (the current GPU) or "cuda:N".
     - `num_threads`: CPU threads. 0 is this rank's share of the cores that it may use.
     - `timeout`: seconds to wait for a peer; ten minutes by default.
-    - `bandwidths`, `flops`: bytes per second along each axis and a rank's flop/s, for planning.
+    - `bandwidths`, `flops_per_second`: each axis's bytes per second and a rank's speed, for plans.
     - `log`: called with a level ("warning", "info" or "debug") and a message, from any thread.
     """
 
@@ -237,7 +237,7 @@ def describe_mesh(
     num_threads: int = 0,
     timeout: float | None = None,
     bandwidths: Bandwidths | None = None,
-    flops: float = 0.0,
+    flops_per_second: float = 0.0,
     log: LogFunction | None = None,
 ) -> tuple[Any, _callbacks.LogSink | None]:
     """The keywords are public: every way of making a mesh takes them."""
@@ -252,7 +252,7 @@ def describe_mesh(
         device=_DEVICES(kind),
         num_threads=num_threads,
         timeout_ms=milliseconds(timeout),
-        flops=flops,
+        flops_per_second=flops_per_second,
     )
     if kind == "cuda":
         assign(desc, device_index=int(index or -1))

@@ -325,8 +325,8 @@ pub struct muon_mesh_desc {
     pub callbacks: *const muon_callbacks,
     #[doc = "How long to wait for a peer. 0: ten minutes."]
     pub timeout_ms: i64,
-    #[doc = "A rank's flop/s, for planning. 0: the device's default."]
-    pub flops: f64,
+    #[doc = "A rank's speed, for planning. 0: the device's default."]
+    pub flops_per_second: f64,
     #[doc = "Optional: receives log lines of every level."]
     pub log: muon_log_fn,
     #[doc = "Passed to `log`."]
@@ -366,8 +366,8 @@ const _: () = {
         [::core::mem::offset_of!(muon_mesh_desc, callbacks) - 72usize];
     ["Offset of field: muon_mesh_desc::timeout_ms"]
         [::core::mem::offset_of!(muon_mesh_desc, timeout_ms) - 80usize];
-    ["Offset of field: muon_mesh_desc::flops"]
-        [::core::mem::offset_of!(muon_mesh_desc, flops) - 88usize];
+    ["Offset of field: muon_mesh_desc::flops_per_second"]
+        [::core::mem::offset_of!(muon_mesh_desc, flops_per_second) - 88usize];
     ["Offset of field: muon_mesh_desc::log"]
         [::core::mem::offset_of!(muon_mesh_desc, log) - 96usize];
     ["Offset of field: muon_mesh_desc::log_user"]

@@ -32,7 +32,7 @@ pub struct MeshBuilder {
     device_index: Option<usize>,
     num_threads: usize,
     timeout: Option<Duration>,
-    flops: f64,
+    flops_per_second: f64,
     logger: Option<Arc<Logger>>,
 }
 
@@ -73,8 +73,8 @@ impl MeshBuilder {
     }
 
     /// A rank's flop/s, for planning.
-    pub fn flops(mut self, flops: f64) -> Self {
-        self.flops = flops;
+    pub fn flops_per_second(mut self, flops_per_second: f64) -> Self {
+        self.flops_per_second = flops_per_second;
         self
     }
 
@@ -201,7 +201,7 @@ impl MeshBuilder {
         desc.timeout_ms = self
             .timeout
             .map_or(0, |timeout| ffi::milliseconds(timeout).max(1));
-        desc.flops = self.flops;
+        desc.flops_per_second = self.flops_per_second;
         if let Some(logger) = &self.logger {
             desc.log = Some(transport::log);
             desc.log_user = Arc::as_ptr(logger).cast_mut().cast();

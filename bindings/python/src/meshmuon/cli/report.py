@@ -57,7 +57,10 @@ def make(model: Model, options: Namespace) -> Json:
 
 def _plan(params: Sequence[Param], options: Namespace, **choices: Any) -> Json:
     mesh = Mesh.plan_only(
-        options.mesh, device=options.device, bandwidths=options.bandwidth, flops=options.flops
+        options.mesh,
+        device=options.device,
+        bandwidths=options.bandwidth,
+        flops_per_second=options.flops,
     )
     groups = [Group(ns_steps=options.ns_steps), Group.preset("adamw")]
     choices |= {
