@@ -173,7 +173,10 @@ StoredTensor DataFileReader::find(const std::string& key, const Index& shape) co
   const JsonObject entry = entries_.at(key).object();
   const std::string name = entry.at("dtype").string();
   const auto* dtype = std::ranges::find(kStoredDtypes, name, stored_name);
-  if (dtype == kStoredDtypes.end()) corrupt("its type ", json_string(name), " is not supported");
+  // The header's checksum has matched, so this is what its writer meant.
+  if (dtype == kStoredDtypes.end()) {
+    fail(MUON_ERROR_UNAVAILABLE, "its type ", json_string(name), " needs a newer libmuon");
+  }
   const Index stored_shape = entry.at("shape").integers(MUON_MAX_DIMS, kMaxElements);
   if (stored_shape != shape) corrupt("it has the shape ", stored_shape, " instead of ", shape);
   const auto [begin, end] = parse_offsets(entry, data_bytes_);

@@ -1,3 +1,5 @@
+#include <cstring>
+
 #include <sys/stat.h>
 
 #include "tests/checkpoint/suite.hpp"
@@ -127,6 +129,20 @@ TEST_F(Damage, NoNameReachesOutsideTheFolder) {
 TEST_F(Damage, ANewerFormatAsksForAnUpgrade) {
   edit_manifest("\"version\": 1,\n \"id\"", R"("version": 2, "no_id")");
   EXPECT_TRUE(refused(MUON_ERROR_UNAVAILABLE, "version 2, which is newer than this library's 1"));
+}
+
+TEST_F(Damage, ANewerTypeAsksForAnUpgrade) {
+  std::string file = folder.read(last_file);
+  int64_t length = 0;
+  std::memcpy(&length, file.data(), sizeof length);
+  const auto header_checksum = [&] {
+    return checkpoint::to_hex(checkpoint::checksum(file.substr(sizeof length, length)));
+  };
+  const std::string before = header_checksum();
+  file.replace(file.find("F32"), 3, "X32");
+  folder.write(last_file, file);
+  edit_manifest(before, header_checksum());
+  EXPECT_TRUE(refused(MUON_ERROR_UNAVAILABLE, R"("X32" needs a newer libmuon)"));
 }
 
 TEST_F(Damage, UnknownKeysAndRolesArePassedOver) {
