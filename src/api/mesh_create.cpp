@@ -113,15 +113,28 @@ ChannelOptions stated_place(const muon_mesh_desc& desc) {
   return channel_options(desc, read_index(desc.rank, size, "rank"), size);
 }
 
-std::unique_ptr<muon_mesh> create_on_callbacks(const muon_mesh_desc& desc) {
-  const muon_callbacks callbacks = read_struct(desc.callbacks, "callbacks");
-  ChannelOptions options;
+// Runs a check that comes before a channel owns the callbacks, and releases them if it fails.
+template <typename Check>
+auto before_adoption(const muon_mesh_desc* given, const Check& check) {
   try {
-    options = stated_place(desc);
+    return check();
   } catch (...) {
-    if (callbacks.release != nullptr) callbacks.release(callbacks.user);
+    try {
+      const muon_mesh_desc desc = known_fields(given, "muon_mesh_desc");
+      if (desc.transport == MUON_TRANSPORT_CALLBACK) {
+        const muon_callbacks callbacks = known_fields(desc.callbacks, "callbacks");
+        if (callbacks.release != nullptr) callbacks.release(callbacks.user);
+      }
+    } catch (...) {  // NOLINT(bugprone-empty-catch): the first error is the one to report.
+    }
     throw;
   }
+}
+
+std::unique_ptr<muon_mesh> create_on_callbacks(const muon_mesh_desc& desc) {
+  const auto [callbacks, options] = before_adoption(&desc, [&] {
+    return std::pair{read_struct(desc.callbacks, "callbacks"), stated_place(desc)};
+  });
   return join_on_host(desc, open_callback_channel(callbacks, options));
 }
 
@@ -178,8 +191,11 @@ using namespace muon;
 
 muon_status muon_mesh_create(const muon_mesh_desc* desc, muon_mesh** mesh) {
   return barrier([&] {
-    muon_mesh*& result = output(mesh, "mesh");
-    result = create_mesh(read_mesh_desc(desc)).release();
+    const muon_mesh_desc checked_desc = before_adoption(desc, [&] {
+      output(mesh, "mesh");
+      return read_mesh_desc(desc);
+    });
+    *mesh = create_mesh(checked_desc).release();
   });
 }
 

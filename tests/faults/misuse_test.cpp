@@ -278,6 +278,33 @@ TEST(Callbacks, AnExchangeThatThrowsFailsTheStepWithItsWords) {
   EXPECT_EQ(mailbox.releases, 2);
 }
 
+TEST(Callbacks, AreReleasedOnceHoweverTheMeshIsRefused) {
+  static constexpr std::array kSizes = {2};
+  struct Call {
+    muon_mesh_desc desc = mesh_desc(kSizes);
+    int64_t newer_field = 1;
+    muon_callbacks callbacks{};
+    muon_mesh** result = nullptr;
+  };
+  const std::array<void (*)(Call&), 6> mistakes = {
+      [](Call& call) { call.result = nullptr; },
+      [](Call& call) { call.desc.struct_size += sizeof call.newer_field; },
+      [](Call& call) { call.desc.rank = 2; },
+      [](Call& call) { call.desc.timeout_ms = -1; },
+      [](Call& call) { call.callbacks.reserved = 1; },
+      [](Call& call) { call.callbacks.exchange = nullptr; }};
+  for (const auto& mistake : mistakes) {
+    Mailbox mailbox;
+    muon_mesh* mesh = nullptr;
+    Call call{.callbacks = mailbox.callbacks(0), .result = &mesh};
+    call.desc.transport = MUON_TRANSPORT_CALLBACK;
+    call.desc.callbacks = &call.callbacks;
+    mistake(call);
+    EXPECT_EQ(muon_mesh_create(&call.desc, call.result), MUON_ERROR_INVALID_ARGUMENT);
+    EXPECT_EQ(mailbox.releases, 1) << muon_last_error();
+  }
+}
+
 TEST(Callbacks, ALogThatThrowsChangesNothing) {
   static constexpr std::array kSizes = {1};
   int lines = 0;

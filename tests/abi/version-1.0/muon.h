@@ -25,7 +25,8 @@
  *   rank's message gives the cause, and the others' name the parameter and that rank. A call with a
  *   NULL handle or result pointer, or one out of turn, is refused on its own rank alone and may be
  *   made again; the other ranks wait for it until the timeout.
- * - **Local** calls involve no other rank. A call is local unless it says that it is collective.
+ * - **Local** calls are those that other ranks need not make: all that don't say otherwise. Waiting
+ *   for a step or a request is local, but lasts as long as the peers take.
  * - Shapes, strides and offsets count elements, not bytes. Dimensions and ranks count from 0.
  */
 #ifndef MUON_H
@@ -212,8 +213,8 @@ typedef muon_status (*muon_exchange_fn)(void* user, const muon_exchange* exchang
 /** Tells the host something about its `user` pointer. */
 typedef void (*muon_notify_fn)(void* user);
 
-/** The communication that a host framework lends. Once muon_mesh_create() has read it, `release`
- *  will be called, even if that call then fails. */
+/** The communication that a host framework lends. muon_mesh_create() takes it over even if it then
+ *  fails, unless a `struct_size` is wrong: `release` is called exactly once. */
 typedef struct muon_callbacks {
   uint32_t struct_size;      /**< `sizeof(muon_callbacks)`. */
   int32_t reserved;          /**< Zero. */
@@ -990,9 +991,10 @@ MUON_API muon_status muon_step_begin(muon_optimizer* optimizer, const muon_step_
                                      muon_step** step);
 
 /**
- * Hands a bucket to a ::MUON_STEP_EARLY step, once its gradients are ready. Never blocks. Ranks may
- * hand buckets over in any order; each runs once all before it are in. Tensors of other buckets are
- * passed over. Bad input skips this bucket on every rank, and is reported when the step is done.
+ * Hands a bucket to a ::MUON_STEP_EARLY step, once its gradients are ready. Never blocks. Every
+ * rank hands over every bucket, in any order; each runs once all before it are in. Tensors of other
+ * buckets are passed over. Bad input skips this bucket on every rank, and is reported when the step
+ * is done.
  */
 MUON_API muon_status muon_step_submit(muon_step* step, const muon_bucket* bucket,
                                       const muon_tensor* tensors, int32_t num_tensors);

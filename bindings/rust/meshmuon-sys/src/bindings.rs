@@ -239,7 +239,7 @@ pub type muon_exchange_fn = ::core::option::Option<
 #[doc = "Tells the host something about its `user` pointer."]
 pub type muon_notify_fn =
     ::core::option::Option<unsafe extern "C" fn(user: *mut ::core::ffi::c_void)>;
-#[doc = "The communication that a host framework lends. Once muon_mesh_create() has read it, `release` will be called, even if that call then fails."]
+#[doc = "The communication that a host framework lends. muon_mesh_create() takes it over even if it then fails, unless a `struct_size` is wrong: `release` is called exactly once."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 #[non_exhaustive]
@@ -1793,7 +1793,7 @@ functions! {
         desc: *const muon_step_desc,
         step: *mut *mut muon_step,
     ) -> muon_status;
-    #[doc = "Hands a bucket to a MUON_STEP_EARLY step, once its gradients are ready. Never blocks. Ranks may hand buckets over in any order; each runs once all before it are in. Tensors of other buckets are passed over. Bad input skips this bucket on every rank, and is reported when the step is done."]
+    #[doc = "Hands a bucket to a MUON_STEP_EARLY step, once its gradients are ready. Never blocks. Every rank hands over every bucket, in any order; each runs once all before it are in. Tensors of other buckets are passed over. Bad input skips this bucket on every rank, and is reported when the step is done."]
     pub fn muon_step_submit(
         step: *mut muon_step,
         bucket: *const muon_bucket,
