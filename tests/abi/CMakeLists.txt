@@ -57,11 +57,14 @@ add_rule_test(library test_abi.py Library
 
 find_program(MUON_ABIDIFF abidiff)
 find_program(MUON_ABIDW abidw)
-if(MUON_ABIDIFF AND MUON_ABIDW)
+if(MUON_ABIDW)
+  execute_process(COMMAND "${MUON_ABIDW}" --help OUTPUT_VARIABLE help ERROR_VARIABLE help)
+endif()
+if(MUON_ABIDIFF AND help MATCHES exported-interfaces-only)
   # abidiff reads the types from the debugging information of the exported functions.
   target_compile_options(muon_api PRIVATE -g)
   add_rule_test(abidiff test_frozen.py Abidiff "ABIDIFF=${MUON_ABIDIFF}" "ABIDW=${MUON_ABIDW}"
                 "CXX=${CMAKE_CXX_COMPILER}" "LIBRARY=$<TARGET_FILE:muon>")
 else()
-  muon_skip_suite(abi.abidiff "abidiff was not found")
+  muon_skip_suite(abi.abidiff "no abidiff was found that has --exported-interfaces-only")
 endif()

@@ -30,5 +30,14 @@ def fields(text):
     ]
 
 
+def declarations(text):
+    """Each prototype, typedef, field and enum tag as it is spelled."""
+    code = without_comments(text)
+    found = list(functions(text).values()) + re.findall(r"typedef [^{;]*;|enum \w+", code)
+    for name, body in structs(text).items():
+        found += [f"{name}: {field}" for field in body.split(";")[:-1] if "reserved" not in field]
+    return {" ".join(each.split()) for each in found}
+
+
 def enumerators(text):
     return re.findall(r"(MUON_\w+) = ", without_comments(text))

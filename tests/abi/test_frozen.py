@@ -52,15 +52,24 @@ def pinned():
     return numbers(PINNED.read_text().splitlines())
 
 
-def moved(text):
-    """The names whose pinned numbers this header does not give. A limit may rise."""
-    actual = numbers(layout(text))
+def differences(old, new):
+    """The names whose old numbers the new ones do not keep. A limit may rise."""
     return {
         name
-        for name, values in pinned().items()
-        if actual.get(name) != values
-        and not (name.startswith("MUON_MAX_") and actual.get(name, []) > values)
+        for name, values in old.items()
+        if new.get(name) != values
+        and not (name.startswith("MUON_MAX_") and new.get(name, []) > values)
     }
+
+
+def moved(text):
+    return differences(pinned(), numbers(layout(text)))
+
+
+def respelled(text):
+    """What a release declared and this header does not: swapped arguments, a lost const."""
+    released = [header.declarations((each / "muon.h").read_text()) for each in header.RELEASES]
+    return set().union(*released) - header.declarations(text)
 
 
 def without_growth(report):
@@ -91,9 +100,30 @@ class Pinned(unittest.TestCase):
         self.assertTrue(header.RELEASES)
         for release in header.RELEASES:
             released = numbers(layout((release / "muon.h").read_text()))
-            self.assertLessEqual(released.keys(), pinned().keys())
-            changed = {name for name in released if released[name] != pinned()[name]}
-            self.assertEqual({name for name in changed if not name.startswith("MUON_MAX_")}, set())
+            self.assertEqual(differences(released, pinned()), set())
+
+    def test_every_released_declaration_is_still_spelled_the_same(self):
+        self.assertEqual(respelled(TEXT), set())
+        self.assertEqual(respelled(grown()), set())
+        for old, new in [
+            ("const muon_placement* placements;", "muon_placement* placements;"),
+            ("enum muon_norm_values", "enum muon_norms"),
+            ("muon_role role, muon_tensor* tensor", "muon_tensor* tensor, muon_role role"),
+        ]:
+            self.assertEqual(len(respelled(edited(old, new))), 1, old)
+
+    def test_the_library_takes_each_struct_at_the_size_that_it_was_first_released_with(self):
+        table = (HERE.parents[1] / "src/api/struct_sizes.hpp").read_text()
+        sizes = dict(re.findall(r"MUON_FIRST_SIZE\((muon_\w+), (\d+)\)", table))
+        self.assertIn("muon_tensor", sizes)
+        for release in header.RELEASES:
+            text = (release / "muon.h").read_text()
+            checks = [
+                f"char {name}_check[sizeof({name}) == {sizes.pop(name)} ? 1 : -1];"
+                for name in header.structs(text).keys() & sizes.keys()
+            ]
+            command = [os.environ.get("CC", "cc"), "-fsyntax-only", "-xc", "-"]
+            subprocess.run(command, input=text + "\n".join(checks), text=True, check=True)
 
     def test_the_structs_that_the_library_gives_in_arrays_have_not_grown(self):
         first = header.fields((header.RELEASES[0] / "muon.h").read_text())
@@ -108,7 +138,8 @@ class Pinned(unittest.TestCase):
             "muon_tensor.ndim",
             moved(edited("  const int64_t* strides;", "  void* extra;\n  const int64_t* strides;")),
         )
-        self.assertEqual(moved(grown()), set())
+        self.assertEqual(moved(edited("RANKS = 65536", "RANKS = 16")), {"MUON_MAX_RANKS"})
+        self.assertEqual(moved(grown().replace("RANKS = 65536", "RANKS = 99999")), set())
 
 
 def dump(library, headers):
@@ -146,9 +177,12 @@ class Abidiff(unittest.TestCase):
             (folder / "include" / "muon.h").write_text(text)
             bodies = [f"{each} {{ throw 0; }}" for each in header.functions(text).values()]
             (folder / "empty.cpp").write_text("\n".join(["#include <muon.h>", *bodies]))
+            versions = (HERE.parents[1] / "src/api/muon.map").read_text()
+            for name in header.functions(TEXT).keys() - header.functions(text).keys():
+                versions = versions.replace(f"{name};", "")
+            (folder / "map").write_text(versions)
             flags = ["-g", "-shared", "-fPIC", "-Iinclude", "-Wl,-soname,libmuon.so.1"]
-            flags.append(f"-Wl,--version-script={HERE.parents[1] / 'src/api/muon.map'}")
-            flags.append("-Wl,--undefined-version")
+            flags.append("-Wl,--version-script=map")
             subprocess.run([os.environ["CXX"], *flags, "empty.cpp"], cwd=folder, check=True)
             return self.compare(folder / "a.out", folder / "include")
 
