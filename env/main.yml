@@ -10,6 +10,7 @@ dependencies:
   - doxygen=1.18.0
   - gmock=1.14.0
   - gtest=1.14.0
+  - make=4.4.1
   - matplotlib-base=3.11.2
   - mpi4py=4.1.2
   - mpich=5.0.2

@@ -15,13 +15,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from meshmuon.torch import Muon
 
-HEADER = Path(__file__).resolve().parents[2] / "include/muon.h"
+# A long text that every installation of Python has.
+TEXT = Path(argparse.__file__)
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
-    parser.add_argument("--text", type=Path, default=HEADER, help="the file to learn from")
+    parser.add_argument("--text", type=Path, default=TEXT, help="the file to learn from")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--batch", type=int, default=2, help="sequences on each rank")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sequence")

@@ -27,7 +27,7 @@ const char* strategy_name(muon_strategy strategy) {
 
 template <typename Item>
 std::string json_list(int32_t count, const char* separator, const Item& item) {
-  return "[" + join(std::views::iota(0, count), separator, item) + "]";
+  return concat("[", join(std::views::iota(0, count), separator, item), "]");
 }
 
 std::string json_integers(std::span<const int32_t> values) {

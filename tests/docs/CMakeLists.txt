@@ -20,6 +20,7 @@ find_program(MUON_PKG_CONFIG pkg-config)
 if(MUON_PKG_CONFIG)
   add_docs_test(c "${Python3_EXECUTABLE}" "CMAKE=${CMAKE_COMMAND}"
                 "BUILD=${PROJECT_BINARY_DIR}" "LIBDIR=${CMAKE_INSTALL_LIBDIR}")
+  set_tests_properties(docs.c PROPERTIES RESOURCE_LOCK site)
 else()
   muon_skip_suite(docs.c "pkg-config was not found")
 endif()

@@ -20,7 +20,8 @@ PREFIX = Path(SCRATCH.name, "prefix")
 
 def setUpModule():
     unittest.addModuleCleanup(SCRATCH.cleanup)
-    shell(f'cmake --install "$BUILD" --component sdk --prefix "{PREFIX}"', {})
+    pack = 'cpack --config "$BUILD/CPackConfig.cmake" -B "$PWD/dist"\n'
+    shell(pack + C.block("From the SDK archive", "sh"), {})
     if not (PREFIX / "lib").exists():
         (PREFIX / "lib").symlink_to(os.environ["LIBDIR"])
 
@@ -56,8 +57,7 @@ def through_pkg_config(source):
 @functools.cache
 def readme_losses():
     (command,) = re.findall(r"`(cc .*?)`", README.text)
-    settings = 'export PKG_CONFIG_PATH="$PREFIX/lib/pkgconfig" LD_RUN_PATH="$PREFIX/lib"'
-    return losses(shell(f"{settings}; {command}; ./a.out", MINIMAL))
+    return losses(shell(f"{command}; ./a.out", MINIMAL))
 
 
 def first_step(lr):

@@ -81,4 +81,4 @@ endif()
 
 add_test(NAME rust_new_crate
          COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/new_crate.sh" "${PROJECT_SOURCE_DIR}" "${PROJECT_BINARY_DIR}")
-set_tests_properties(rust_new_crate PROPERTIES LABELS rust TIMEOUT 1500 COST 100)
+set_tests_properties(rust_new_crate PROPERTIES LABELS rust TIMEOUT 1500 COST 100 RESOURCE_LOCK site)

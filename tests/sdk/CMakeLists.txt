@@ -12,6 +12,8 @@ get_target_property(build_site muon_docs SITE_COMMAND)
 add_test(NAME sdk.site COMMAND ${build_site} WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}")
 add_test(NAME sdk.archive
          COMMAND "${python}" -m pytest -q "${CMAKE_CURRENT_SOURCE_DIR}/test_archive.py")
+# An install copies the site, which sdk.site replaces.
+set_tests_properties(sdk.site sdk.archive PROPERTIES RESOURCE_LOCK site)
 set_tests_properties(sdk.site PROPERTIES TIMEOUT 300 FIXTURES_SETUP site)
 set_tests_properties(sdk.archive PROPERTIES TIMEOUT 600 FIXTURES_REQUIRED site ENVIRONMENT
                      "MUON_BUILD=${PROJECT_BINARY_DIR};MUON_REQUIRE_ALL=${MUON_REQUIRE_ALL}")

@@ -46,5 +46,6 @@ def traces_of_this_machine(files):
         (file.name, folder)
         for file in files
         for folder in folders
-        if file.is_file() and folder.encode() in file.read_bytes()
+        if file.is_file()
+        and re.search(rb"(?<![\w.])" + re.escape(f"{folder}/".encode()), file.read_bytes())
     ]

@@ -25,7 +25,7 @@ if with_optax:
     import meshmuon.optax
 
     transform = meshmuon.optax.muon(0.02)
-    update, _ = transform.update(gradient, transform.init(weight), weight)
-    np.testing.assert_allclose(update, expected, atol=1e-5)
+    update, _ = transform.update(gradient.T, transform.init(weight.T), weight.T)  # [in, out]
+    np.testing.assert_allclose(update.T, expected, atol=1e-5)
 
 print(json.dumps({"version": meshmuon.__version__, "optax": with_optax}))

@@ -88,7 +88,8 @@ def test_find_package_gives_the_shared_and_the_static_library(sdk, tmp_path):
         endforeach()
         """)
     for source, build in ((tmp_path, "user"), (examples, "examples")):
-        run(tool("cmake"), "-S", source, "-B", build, f"-DCMAKE_PREFIX_PATH={sdk}", cwd=tmp_path)
+        options = [f"-DCMAKE_PREFIX_PATH={sdk}", f"-DCMAKE_MAKE_PROGRAM={tool('make')}"]
+        run(tool("cmake"), "-S", source, "-B", build, *options, cwd=tmp_path)
         run(tool("cmake"), "--build", build, cwd=tmp_path)
     for program in ("user/with_muon", "user/with_muon_static", "examples/muon-minimal"):
         assert_trains(run(tmp_path / program, cwd="/"))

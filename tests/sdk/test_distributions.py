@@ -1,11 +1,13 @@
-"""The wheel, the source distribution, the git URL and the crates. All but one compile the library,
-so CI leaves these to `./dev package --check`."""
+"""The wheel, the source distribution, the git URL, the source and the crates. Most of these compile
+the library, so CI leaves them to `./dev package --check`."""
 
 import json
 import os
+import re
 import shutil
 import sys
 import zipfile
+from urllib.parse import quote
 
 import pytest
 from sdk_support import DIST, PLAIN, ROOT, VERSION, run, tool, traces_of_this_machine
@@ -47,8 +49,19 @@ def test_the_source_distribution_installs(tmp_path):
 
 
 def test_the_git_url_installs(tmp_path):
-    url = f"meshmuon @ git+file://localhost{ROOT}"
+    url = f"meshmuon @ git+file://localhost{quote(str(ROOT))}"
     assert step_after_installing(url, tmp_path) == {"version": VERSION, "optax": False}
+
+
+def test_the_manuals_install_from_source_works_in_a_clean_clone(tmp_path):
+    run("git", "clone", "--quiet", ROOT, "clone", cwd=tmp_path)
+    [script] = re.findall(r"(?s)```sh\n(cmake --preset.*?)```", (ROOT / "docs/c.md").read_text())
+    path = f"{PLAIN['PATH']}:{os.path.dirname(tool('cmake'))}"
+    run("bash", "-ec", script, cwd=tmp_path / "clone", PREFIX=tmp_path / "prefix", PATH=path)
+    shutil.rmtree(tmp_path / "clone")
+    assert (
+        json.loads(run("prefix/bin/muon-bench", "2x48x32", "--json", cwd=tmp_path))["matrices"] == 2
+    )
 
 
 def test_the_crates_build_and_take_a_step(tmp_path):
