@@ -42,7 +42,7 @@ def parse_arguments() -> argparse.Namespace:
         "--threads", type=int, default=meshmuon.Mesh().num_threads, help="of every contender"
     )
     parser.add_argument(
-        "--rounds", type=int, default=5, help="turns of each; at most 3 in long rows"
+        "--rounds", type=int, default=5, help="turns of each contender"
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the step times")
     parser.add_argument("--results", type=Path, metavar="FILE", help="write the figures as JSON")

@@ -15,7 +15,7 @@ import meshmuon
 
 from .figures import Figure, times
 from .models import GPT2_BLOCK, Model, Ours
-from .timing import alternate, timed
+from .timing import alternate
 
 Message = tuple[int, memoryview]
 
@@ -85,12 +85,12 @@ def overlap(threads: int, rounds: int) -> list[Figure]:
         stepper(0)()
         charged = ends[0].charged
         _require_unsharded_bits(model, ranks)
-        delay = timed(stepper(0))
+        [delay] = alternate({"free": stepper(0)}, rounds).values()
         steps = {
             "step on a free link": stepper(0),
             "step on the slow link": stepper(delay / charged),
         }
-        seconds = alternate(dict(steps), min(rounds, 3))
+        seconds = alternate(dict(steps), rounds)
 
     free, slow = seconds.values()
     hidden = (free + delay - slow) / delay

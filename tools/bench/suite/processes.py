@@ -41,7 +41,7 @@ def fsdp(threads: int, rounds: int) -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         seconds = _json_from(
             *("mpiexec", "-n", str(RANKS), sys.executable, "-m", f"{__package__}.sharded"),
-            *(f"{folder}/rendezvous", str(min(rounds, 3))),
+            *(f"{folder}/rendezvous", str(rounds)),
             GLOO_SOCKET_IFNAME="lo",
             OMP_NUM_THREADS="1",
             OPENBLAS_NUM_THREADS="1",
@@ -74,7 +74,7 @@ def scale(threads: int, rounds: int) -> list[Figure]:
             Figure(f"{workload}, {mesh}: busiest rank over the bound", excess, "%", most=5)
         )
     for workload, mesh in LARGEST:
-        plans = [_plan(workload, mesh) for _ in range(min(rounds, 3))]
+        plans = [_plan(workload, mesh) for _ in range(rounds)]
         seconds = statistics.median(plan["plan_seconds"] for plan in plans)
         memory = max(plan["peak_memory_bytes"] for plan in plans) / 1e6
         figures.append(Figure(f"{workload}, {mesh}: planning time", seconds * 1e3, "ms", most=2000))

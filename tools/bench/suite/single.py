@@ -107,7 +107,7 @@ def layers(threads: int, rounds: int) -> list[Figure]:
     few, many = (Ours(Model.random(GPT2_BLOCK * count), mesh) for count in (1, 10))
     few.step()
     many.step()
-    seconds = alternate({"1 gpt2-block": few.step, "10 gpt2-blocks": many.step}, min(rounds, 3))
+    seconds = alternate({"1 gpt2-block": few.step, "10 gpt2-blocks": many.step}, rounds)
     sizes = [each.optimizer.info.workspace_bytes / 1e6 for each in (few, many)]
     return [
         *times(seconds),
