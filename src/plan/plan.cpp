@@ -17,7 +17,7 @@ int64_t largest_workspace(const Plan& plan) {
   return largest;
 }
 
-// Shrinks the buckets and the scratch together until every rank is within the cap.
+// Shortens the ring, then shrinks the buckets and the scratch, until every rank is within the cap.
 void fit_workspace(Plan& plan) {
   constexpr int32_t kLastTry = 62;
   const Description& description = *plan.description;
@@ -27,7 +27,8 @@ void fit_workspace(Plan& plan) {
     plan.profile.lanes_bytes = description.profile.lanes_bytes >> halvings;
     form_buckets(plan, halvings);
     measure_shares(plan);
-    if (cap == 0) return;
+    if (cap == 0 || largest_workspace(plan) <= cap) return;
+    plan.ring_size = std::min(plan.ring_size, kShortRing);
     minimum = std::min(minimum, largest_workspace(plan));
     if (minimum <= cap) return;
     if (halvings == kLastTry) {

@@ -87,6 +87,11 @@ struct Bucket {
   int64_t scatter_bytes = 0;
 };
 
+// Three stages let one bucket return and another arrive beside a third's Newton-Schulz. A fourth
+// lets the link run ahead, so that buckets heavy in bytes and buckets heavy in flops even out.
+inline constexpr int32_t kShortRing = 3;
+inline constexpr int32_t kLongRing = 4;
+
 // One rank's part in a step. Its workspace is the ring's stages, then the scratch, then the sums.
 struct Share {
   int32_t num_matrices = 0;

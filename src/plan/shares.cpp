@@ -134,7 +134,7 @@ void measure_shares(Plan& plan) {
   }
   const bool travels =
       std::ranges::any_of(plan.shares, [](const Share& share) { return share.bytes_sent > 0; });
-  plan.ring_size = travels ? std::min(3, count_of(plan.buckets)) : 1;
+  plan.ring_size = travels ? std::min(kLongRing, count_of(plan.buckets)) : 1;
 }
 
 }  // namespace muon

@@ -49,17 +49,19 @@ class StepBuilder {
         scratch_offset_(plan.ring_size * plan.shares[rank].stage_bytes),
         stages_(plan.buckets.size()) {}
 
-  // While bucket i is orthogonalised, bucket i - 1 returns and then bucket i + 1 arrives. All ranks
+  // While bucket i is orthogonalised, bucket i - 1 returns and then later ones arrive. All ranks
   // communicate in this one order, whatever the buckets' meshes, so they cannot deadlock.
   Schedule build() {
     const int32_t count = count_of(plan_.buckets);
     const bool pipelined = plan_.ring_size > 1;
-    const int32_t ahead = pipelined ? 2 : 1;
+    // An early step would wait for the gradients of any bucket that it ran ahead to.
+    const int32_t ahead = plan_.ring_size == kLongRing && !shape_.early ? 3 : (pipelined ? 2 : 1);
+    const int32_t behind = pipelined ? 1 : 0;
     if (!shape_.early && count > 0) guard(plan_.buckets, kNone);
     for (int32_t bucket = 0; bucket < std::min(ahead, count); ++bucket) send_off(bucket);
     for (int32_t bucket = 0; bucket < count; ++bucket) {
       work_on(bucket);
-      if (bucket + 1 >= ahead) update(bucket + 1 - ahead);
+      if (bucket >= behind) update(bucket - behind);
       if (bucket + ahead < count) send_off(bucket + ahead);
     }
     if (pipelined) update(count - 1);

@@ -13,7 +13,7 @@
 namespace muon::test {
 namespace {
 
-constexpr int32_t kLayers = 7;  // More than twice round the ring.
+constexpr int32_t kLayers = 9;  // More than twice round the ring.
 
 // One bucket for each layer, in which each of the four ranks owns a matrix.
 Scenario layers_on_hsdp() {
@@ -169,8 +169,22 @@ TEST(Overlap, TheNextBucketArrivesAndTheLastReturnsDuringNewtonSchulz) {
       EXPECT_TRUE(clocks.precedes(find("gather", bucket), find("orthogonalize", bucket)));
       EXPECT_TRUE(concurrent(find("orthogonalize", bucket), find("gather", bucket + 1)));
       EXPECT_TRUE(concurrent(find("scatter", bucket), find("orthogonalize", bucket + 1)));
+      if (bucket + 2 == kLayers) continue;
+      EXPECT_TRUE(concurrent(find("orthogonalize", bucket), find("gather", bucket + 2)));
     }
   }
+}
+
+TEST(Overlap, ACapShortensTheRingBeforeItCutsAnythingElse) {
+  Scenario scenario = layers_on_hsdp();
+  const auto free = plan_of(scenario, MUON_DEVICE_CPU);
+  scenario.max_workspace_bytes = free->workspace_bytes(0) - 1;
+  const auto capped = plan_of(scenario, MUON_DEVICE_CPU);
+  EXPECT_EQ(free->ring_size, kLongRing);
+  EXPECT_EQ(capped->ring_size, kShortRing);
+  EXPECT_EQ(capped->workspace_bytes(0), free->workspace_bytes(0) - free->shares[0].stage_bytes);
+  Backend backend;
+  EXPECT_EQ(verify(scenario, backend), "");
 }
 
 TEST(RandomOrders, GiveTheSameBitsWithTheScratchFullOfNan) {

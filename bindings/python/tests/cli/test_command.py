@@ -168,12 +168,15 @@ def test_balanced_owners_beat_round_robin_on_unequal_matrices(tensors, plan):
 
 
 def test_exchanges_hide_behind_arithmetic_and_wait_for_the_slowest_rank():
-    seconds, buckets = simulate([Cost(str(i), 1, [4, 2], 1) for i in range(5)], pipelined=True)
+    seconds, buckets = simulate([Cost(str(i), 1, [4, 2], 1) for i in range(5)], ring_size=3)
     assert seconds == 1 + 5 * 4 + 1
     assert [bucket["gather"][0] for bucket in buckets] == [0, 1, 6, 10, 14]
     assert buckets[2]["compute"] == [[9, 13], [7, 9]]
-    assert simulate([Cost(str(i), 3, [1], 3) for i in range(5)], pipelined=True)[0] == 30
-    assert simulate([Cost("a", 0, [3, 1], 0), Cost("b", 0, [1, 3], 0)], pipelined=False)[0] == 4
+    assert simulate([Cost(str(i), 3, [1], 3) for i in range(5)], ring_size=3)[0] == 30
+    assert simulate([Cost("a", 0, [3, 1], 0), Cost("b", 0, [1, 3], 0)], ring_size=1)[0] == 4
+    # Only a longer ring brings the heavy last bucket in during the slow first one.
+    uneven = [Cost("a", 0, [4], 0), Cost("b", 0, [1], 0), Cost("c", 4, [1], 0)]
+    assert [simulate(uneven, ring_size)[0] for ring_size in (3, 4)] == [9, 6]
 
 
 def test_tensor_parallelism_cuts_outputs_on_the_way_up_and_inputs_on_the_way_down(config, plan):

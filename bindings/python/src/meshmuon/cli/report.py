@@ -144,7 +144,7 @@ def _model_step(
                 scatter=bucket["scatter_bytes"] / scatter_rate,
             )
         )
-    seconds, buckets = timeline.simulate(costs, pipelined=plan["ring_size"] > 1)
+    seconds, buckets = timeline.simulate(costs, plan["ring_size"])
     ranks = plan["ranks"]
     totals = {
         "step_seconds": seconds,

@@ -19,13 +19,13 @@ class Cost:
     scatter: float
 
 
-def simulate(costs: Sequence[Cost], pipelined: bool) -> tuple[float, list[dict[str, Any]]]:
+def simulate(costs: Sequence[Cost], ring_size: int) -> tuple[float, list[dict[str, Any]]]:
     """The step's seconds, and each bucket's intervals.
 
     Exchanges run one at a time, in the library's order: while bucket i is orthogonalised, bucket
-    i - 1 returns and then bucket i + 1 arrives. An exchange that moves data waits for every rank.
+    i - 1 returns and then a later one arrives. An exchange that moves data waits for every rank.
     """
-    ahead = 2 if pipelined else 1
+    ahead = max(2, ring_size - 1) if ring_size > 1 else 1
     buckets: list[dict[str, Any]] = [{"name": cost.name} for cost in costs]
     link_free = 0.0
     rank_free = np.zeros(len(costs[0].compute))
@@ -45,5 +45,5 @@ def simulate(costs: Sequence[Cost], pipelined: bool) -> tuple[float, list[dict[s
         buckets[index]["compute"] = np.stack([starts, rank_free], axis=1).tolist()
         exchange(index, "scatter", float(rank_free.max()))
         if index + ahead < len(costs):
-            exchange(index + ahead, "gather", 0.0)
+            exchange(index + ahead, "gather", float(rank_free.max()))
     return max(link_free, float(rank_free.max())), buckets
