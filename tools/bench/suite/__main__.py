@@ -41,9 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--threads", type=int, default=meshmuon.Mesh().num_threads, help="of every contender"
     )
-    parser.add_argument(
-        "--rounds", type=int, default=5, help="turns of each contender"
-    )
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each contender")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the step times")
     parser.add_argument("--results", type=Path, metavar="FILE", help="write the figures as JSON")
     arguments = parser.parse_args()
