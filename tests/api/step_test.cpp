@@ -62,7 +62,7 @@ TEST(Step, BeginReturnsBeforeThePeerHasBegunAndCopiesItsDescription) {
 }
 
 TEST(Step, CombinesRandomLayoutsWithGuardsQkClipAndManyDimensions) {
-  for (uint64_t seed = 80000; seed < 80080; ++seed) {
+  for (uint64_t seed = 80000; seed < 80000 + series_length(80); ++seed) {
     const GeneratorOptions options{.inexact_strategies = seed % 2 == 0, .rare_features = true};
     ASSERT_EQ(verify(random_scenario(seed, options)), "");
   }

@@ -45,7 +45,7 @@ Traffic count_matrices(Scenario scenario) {
 }
 
 TEST(Traffic, CountedBytesEqualThePlansOnRandomLayouts) {
-  for (uint64_t seed = 0; seed < 100; ++seed) {
+  for (uint64_t seed = 0; seed < series_length(100); ++seed) {
     const muon_dtype precision = seed % 4 == 0 ? MUON_DTYPE_F16 : MUON_DTYPE_F32;
     Scenario scenario =
         random_scenario(40000 + seed, {.precision = precision, .inexact_strategies = false});

@@ -8,3 +8,6 @@ if(GTest_FOUND)
   set_target_properties(muon_conformance PROPERTIES UNITY_BUILD ON)
 endif()
 muon_add_gtest(conformance SOURCES cpu.cpp LIBRARIES muon_conformance muon)
+if(GTest_FOUND)
+  set_tests_properties(conformance PROPERTIES COST 100)  # The longest native suite starts first.
+endif()

@@ -77,7 +77,7 @@ TEST(Replicas, OfADistributedGramTakeOneReplicasSums) {
 
 TEST(RaceChecker, PassesRandomLayoutsOnBothDevices) {
   EXPECT_EQ(check_schedules(layers_on_hsdp(), MUON_DEVICE_CPU), "");
-  for (uint64_t seed = 0; seed < 200; ++seed) {
+  for (uint64_t seed = 0; seed < series_length(200); ++seed) {
     const bool cuda = seed % 2 == 1;
     const Scenario scenario = random_scenario(
         seed,
@@ -188,7 +188,7 @@ TEST(Overlap, ACapShortensTheRingBeforeItCutsAnythingElse) {
 }
 
 TEST(RandomOrders, GiveTheSameBitsWithTheScratchFullOfNan) {
-  for (uint64_t seed = 0; seed < 60; ++seed) {
+  for (uint64_t seed = 0; seed < series_length(60); ++seed) {
     Scenario scenario = seed < 10 ? layers_on_hsdp() : random_scenario(70000 + seed);
     scenario.optimizer_flags = MUON_OPTIMIZER_CALLER_WORKSPACE;
     scenario.steps = 3;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 
 #include "tests/support/placement.hpp"
 
@@ -314,6 +315,10 @@ class Generator {
 
 Scenario random_scenario(uint64_t seed, const GeneratorOptions& options) {
   return Generator(seed, options).generate();
+}
+
+uint64_t series_length(uint64_t all) {
+  return std::getenv("MUON_TEST_QUICK") == nullptr ? all : all / 4;
 }
 
 }  // namespace muon::test

@@ -20,4 +20,7 @@ struct GeneratorOptions {
 // A scenario that the library must accept.
 Scenario random_scenario(uint64_t seed, const GeneratorOptions& options = {});
 
+// How many of a long series of scenarios to run: all, or a quarter if MUON_TEST_QUICK is set.
+uint64_t series_length(uint64_t all);
+
 }  // namespace muon::test

@@ -13,6 +13,8 @@ esac
 
 use_environments main
 export UBSAN_OPTIONS="${UBSAN_OPTIONS:-print_stacktrace=1}"
+# CI has run every random scenario without the sanitizers, under which each is many times slower.
+if in_ci; then export MUON_TEST_QUICK=1; fi
 
 failed=()
 for preset in "${presets[@]}"; do
