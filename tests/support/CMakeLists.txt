@@ -5,9 +5,13 @@ add_library(muon_test_support STATIC
             newton_schulz.cpp numbers.cpp placement.cpp rank.cpp reference.cpp scenario.cpp
             storage.cpp)
 target_link_libraries(muon_test_support PUBLIC muon_internal)
-# Only the arithmetic repays the time that optimising takes.
-target_compile_options(muon_test_support PRIVATE -O0)
+# Only the arithmetic repays the time that optimising takes, except under a sanitizer.
+if(NOT MUON_SANITIZE)
+  target_compile_options(muon_test_support PRIVATE -O0)
+endif()
 set_source_files_properties(numbers.cpp placement.cpp PROPERTIES COMPILE_OPTIONS -O1)
-set_source_files_properties(newton_schulz.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fopenmp-simd")
+# The reference iteration touches no memory that the library sees, so it needs no sanitizer.
+set_source_files_properties(newton_schulz.cpp PROPERTIES
+                            COMPILE_OPTIONS "-O2;-fopenmp-simd;-fno-sanitize=all")
 # Compiled together, the other files instantiate their containers once.
 set_target_properties(muon_test_support PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
