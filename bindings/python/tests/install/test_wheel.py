@@ -46,7 +46,8 @@ def test_a_wheel_built_from_the_sdist_works_in_a_fresh_environment(tmp_path):
     [sdist] = tmp_path.glob("*.tar.gz")
     run("tar", "-xf", sdist, "-C", tmp_path)
     source = tmp_path / sdist.name.removesuffix(".tar.gz")
-    environment["CCACHE_BASEDIR"] = str(source)
+    # ccache tells compilers apart by name, and scikit-build-core would call these gcc and g++.
+    environment = {"CC": "cc", "CXX": "c++", **environment, "CCACHE_BASEDIR": str(source)}
     python(sys.executable, "-m", "pip", "wheel", "--no-deps", *like_the_dev_build(), source)
     [wheel] = tmp_path.glob("*.whl")
     files = zipfile.ZipFile(wheel).namelist()
