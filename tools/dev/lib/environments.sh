@@ -61,7 +61,7 @@ install_packages() {
 install_requirements() {
   local name="$1"
   say "installing the Python packages of the $name environment"
-  "$DEV_HOME/$name/bin/python" -m pip install --quiet --no-deps --no-compile \
+  "$DEV_HOME/$name/bin/python" -m pip install --quiet --no-deps \
     --root-user-action=ignore --requirement "$ROOT/env/$name.requirements.txt" >&2 &&
     mark_current "$name" "$name.requirements.txt"
 }
