@@ -6,17 +6,23 @@ source "$(dirname "${BASH_SOURCE[0]}")/lib/common.sh"
 # shellcheck source=tools/dev/lib/sources.sh
 source "$ROOT/tools/dev/lib/sources.sh"
 
-FAILED=()
+declare -A RUNNING=()
 
-# check NAME COMMAND...: every linter runs, whatever the ones before it found.
+# check NAME COMMAND...: starts a linter. They run side by side, since most use one core.
 check() {
   local name="$1" start=$SECONDS
   shift
-  if "$@"; then
-    say "$name: clean ($((SECONDS - start)) s)"
-  else
-    FAILED+=("$name")
-  fi
+  (
+    trap - INT # A background job would otherwise ignore Ctrl-C.
+    "$@" && say "$name: clean ($((SECONDS - start)) s)"
+  ) &
+  RUNNING["$name"]=$!
+}
+
+# Only once, so that no linter reads the build's files while they are rewritten.
+configure_once() {
+  if [[ -z "${CONFIGURED:-}" ]]; then configure dev; fi
+  CONFIGURED=1
 }
 
 require() {
@@ -44,7 +50,7 @@ lint_python() {
 lint_rust() {
   if require rustfmt; then check rustfmt rustfmt --edition 2021 --check "${RUST_FILES[@]}"; fi
   if require cargo-clippy; then
-    configure dev
+    configure_once
     check clippy build dev rust_clippy
   fi
 }
@@ -55,7 +61,7 @@ lint_c() {
   tidy="$(clang_tool clang-tidy)"
   if require "$format"; then check clang-format "$format" --dry-run --Werror "${C_FILES[@]}"; fi
   if require "$tidy" && require python3; then
-    configure dev
+    configure_once
     check clang-tidy python3 tools/dev/tidy.py --clang-tidy "$tidy" --jobs "$(job_count)" \
       --build "$(build_folder dev)" "${C_FILES[@]}"
   fi
@@ -69,5 +75,9 @@ if ((${#PYTHON_FILES[@]})); then lint_python; fi
 if ((${#RUST_FILES[@]})); then lint_rust; fi
 if ((${#C_FILES[@]})); then lint_c; fi
 
+failed=()
+for name in "${!RUNNING[@]}"; do
+  wait "${RUNNING[$name]}" || failed+=("$name")
+done
 report_skipped
-((${#FAILED[@]} == 0)) || die "failed: ${FAILED[*]} (./dev format mends the format)"
+((${#failed[@]} == 0)) || die "failed: ${failed[*]} (./dev format mends the format)"
