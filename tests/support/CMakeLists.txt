@@ -5,10 +5,7 @@ add_library(muon_test_support STATIC
             newton_schulz.cpp numbers.cpp placement.cpp rank.cpp reference.cpp scenario.cpp
             storage.cpp)
 target_link_libraries(muon_test_support PUBLIC muon_internal)
-# Only the arithmetic repays the time that optimising takes, except under a sanitizer.
-if(NOT MUON_SANITIZE)
-  target_compile_options(muon_test_support PRIVATE -O0)
-endif()
+# Only the arithmetic repays the time that more optimisation takes.
 set_source_files_properties(numbers.cpp placement.cpp PROPERTIES COMPILE_OPTIONS -O1)
 # The reference iteration touches no memory that the library sees, so it needs no sanitizer.
 set_source_files_properties(newton_schulz.cpp PROPERTIES
