@@ -12,7 +12,8 @@
  *   array, every element has the same `struct_size`. Never name a `reserved` field.
  * - **Growth.** Later versions add functions, enum values, and fields at the end of structs. They
  *   take a missing field as zero. A field that this library does not know must be zero. Expect
- *   values that you do not know in what the library reports.
+ *   values that you do not know in what the library reports. What 1.0 lacks is marked with its
+ *   version, as "Since 1.1."; the mark on a struct or an enum covers all its members.
  * - **Ownership.** Descriptions, strings and arrays are copied before a call returns. The data that
  *   a ::muon_tensor points to is borrowed, until the step or request that uses it is done. So are
  *   a lent workspace, and callbacks with their `user` pointers, for as long as their comments say.
@@ -21,7 +22,8 @@
  * - **Threads.** Any call may come from any thread, unless its comment says otherwise. A handle
  *   must not be destroyed while another call is using that same handle.
  * - **Signals** never go to the library's threads, and never cut a call short. A handler that
- *   interrupted a call gets ::MUON_ERROR_INVALID_STATE if it tries to step, save or load.
+ *   interrupted a call on an optimizer gets ::MUON_ERROR_INVALID_STATE if it tries to step, save or
+ *   load that optimizer.
  * - **Collective** calls are made by every rank of the mesh, in the same order. Bad input on one
  *   rank is reported on all of them, and changes nothing. In a step or a bucket's collective, that
  *   rank's message gives the cause, and the others' name the parameter and that rank. A call with a
@@ -119,7 +121,8 @@ enum muon_role_values {
   MUON_ROLE_LOGITS = 6,
   MUON_ROLE_FULL_WEIGHT = 7, /**< The unsharded weight that muon_bucket_unshard() writes. */
   MUON_ROLE_FULL_GRAD = 8,   /**< The unsharded gradient that muon_bucket_reduce() reads. */
-  /** NorMuon's and Dion3's second moment: dense fp32, laid out as ::MUON_STATE_PER_NEURON says. */
+  /** NorMuon's and Dion3's second moment: dense fp32, laid out as ::MUON_STATE_PER_NEURON says.
+   *  Since 1.1. */
   MUON_ROLE_NEURON_VARIANCE = 9
 };
 
@@ -234,9 +237,10 @@ MUON_API muon_status muon_callbacks_init(muon_callbacks* callbacks, size_t size)
 
 /** How much a log line matters. `MUON_LOG=warning`, `info` or `debug` prints to standard error. */
 enum muon_log_level_values {
-  MUON_LOG_WARNING = 1, /**< A skip, or what muon_optimizer_next_warning() gives. */
-  MUON_LOG_INFO = 2,    /**< The plan, and the choice of kernels. */
-  MUON_LOG_DEBUG = 3    /**< What each step ran, and how long it took. */
+  /** A skipped step or parameter, or what muon_optimizer_next_warning() gives. */
+  MUON_LOG_WARNING = 1,
+  MUON_LOG_INFO = 2, /**< The plan, and the choice of kernels. */
+  MUON_LOG_DEBUG = 3 /**< What each step ran, and how long it took. */
 };
 
 /** Receives one log line, from any thread, for as long as the mesh or anything made from it lives.
@@ -249,7 +253,8 @@ typedef struct muon_mesh_desc {
   int32_t num_axes;              /**< 0 for a single rank. */
   const char* const* axis_names; /**< Distinct names. */
   const int32_t* axis_sizes;     /**< With MPI, one may be -1: whatever the communicator leaves. */
-  /** Bytes per second that a rank can send along each axis. NULL or 0: the nodes decide. */
+  /** Bytes per second that a rank can send along each axis, for planning. NULL or 0: the bandwidth
+   *  within a node or between nodes, by where the ranks are. */
   const double* axis_bandwidths;
   int32_t rank;             /**< This rank. MPI and a borrowed NCCL communicator know it already. */
   muon_device device;       /**< The device, or on a plan-only mesh the one to model. */
@@ -264,13 +269,18 @@ typedef struct muon_mesh_desc {
   double flops_per_second;         /**< A rank's speed, for planning. 0: the device's default. */
   muon_log_fn log;                 /**< Optional: receives log lines of every level. */
   void* log_user;                  /**< Passed to `log`. */
-  /** Each this many consecutive ranks share a node. 0: found at creation; on a plan-only mesh, 8
-   *  GPUs, or all the CPU ranks. This and what follows change the plan, and never the result. */
+  /** For planning: each node holds this many consecutive ranks. 0: found at creation; on a
+   *  plan-only mesh, 8 GPUs, or all the CPU ranks. Since 1.1. */
   int32_t ranks_per_node;
-  int32_t communication_sms;   /**< The most SMs that NCCL may take from a GPU. 0: the default. */
-  double intra_node_bandwidth; /**< Bytes per second from a rank to its node. 0: the default. */
-  double inter_node_bandwidth; /**< Bytes per second from a rank to other nodes. 0: the default. */
-  double latency_seconds;      /**< What a message costs beside its bytes. 0: the default. */
+  /** The most SMs that NCCL may take from a GPU, up to 64. 0: the default, 16. Since 1.1. */
+  int32_t communication_sms;
+  /** For planning: bytes per second from a rank to others of its node. 0: the default.
+   *  Since 1.1. */
+  double intra_node_bandwidth;
+  /** For planning: bytes per second from a rank to other nodes. 0: the default. Since 1.1. */
+  double inter_node_bandwidth;
+  /** For planning: what a message costs beside its bytes. 0: the default. Since 1.1. */
+  double latency_seconds;
 } muon_mesh_desc;
 
 /** Fills `size` bytes of `desc` with the defaults. */
@@ -311,7 +321,7 @@ MUON_API muon_status muon_mesh_flatten(const muon_mesh* mesh, const char* const*
  * @param mesh The mesh whose ranks are rearranged.
  * @param axis_names The new axes' names.
  * @param axis_sizes Their sizes, whose product is the size of `mesh`.
- * @param axis_bandwidths As in ::muon_mesh_desc. NULL or 0: the lowest that `mesh` states.
+ * @param axis_bandwidths As in ::muon_mesh_desc. NULL or 0: the lowest given for `mesh`, if any.
  * @param num_axes The number of new axes.
  * @param ranks For each new rank, its number in `mesh`. NULL keeps the order.
  * @param result Receives the new mesh.
@@ -334,7 +344,7 @@ typedef struct muon_mesh_info {
   muon_transport transport;      /**< The transport. */
   int32_t num_threads;           /**< The CPU threads in use. */
   int32_t device_index;          /**< The GPU in use, or 0. */
-  const int32_t* nodes;          /**< For each rank, the number of its node. */
+  const int32_t* nodes;          /**< For each rank, the number of its node. Since 1.1. */
 } muon_mesh_info;
 
 /** Fills `size` bytes of `info` with zeros, and sets its size. */
@@ -457,16 +467,20 @@ MUON_API muon_status muon_attention_init(muon_attention* attention, size_t size)
 typedef int32_t muon_strategy;
 /** Values of ::muon_strategy. */
 enum muon_strategy_values {
-  MUON_STRATEGY_AUTO = 0,  /**< Request: one owner, but repeat the work across slow links. */
+  /** As a request: an owner, but replicas repeat the work where the cost model finds that
+   *  quicker. */
+  MUON_STRATEGY_AUTO = 0,
   MUON_STRATEGY_LOCAL = 1, /**< Reported only: one rank holds it whole, and nothing moves. */
   MUON_STRATEGY_OWNER = 2, /**< It goes to one owner and back. As a request: never repeat work. */
   MUON_STRATEGY_OWNER_ACROSS_REPLICAS = 3, /**< Reported only: the result also goes to replicas. */
   /** Several ranks orthogonalise it. As a request: every holder gathers it and does so. */
   MUON_STRATEGY_DUPLICATED = 4,
-  /** It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. It
-   *  needs Frobenius preconditioning, no `adaptive`, and equally many replicas of each shard. */
+  /** It stays sharded on one side, and its Gram matrix is summed over ranks. The result is the same
+   *  to rounding. It needs Muon or AdaMuon, Frobenius preconditioning, and equally many replicas of
+   *  each shard. It is refused with `adaptive`, `balance_rows`, and Muon's `renormalize`. */
   MUON_STRATEGY_DISTRIBUTED_GRAM = 5,
-  MUON_STRATEGY_BLOCKWISE = 6 /**< Each shard is its own matrix. This changes the result. */
+  /** Each shard is its own matrix. This changes the result. It is refused for NorMuon and Dion3. */
+  MUON_STRATEGY_BLOCKWISE = 6
 };
 
 /** Bits of muon_param_desc::flags. */
@@ -476,10 +490,10 @@ enum muon_param_flags {
   MUON_PARAM_MASTER_WEIGHTS = 4, /**< Keep an fp32 copy of the weight as part of the state. */
   /** Round a bf16 weight up or down at random, so that on average it takes the whole update. Every
    *  mesh draws alike. It changes nothing for fp32, and is refused for fp16, with a master weight,
-   *  and with an update tensor. */
+   *  and with an update tensor. Since 1.1. */
   MUON_PARAM_STOCHASTIC_ROUNDING = 8,
   /** On CUDA: the state lies in pinned host memory, which the kernels read and write in place. With
-   *  ::MUON_PARAM_CALLER_STATE the caller pins it. It changes nothing on the CPU. */
+   *  ::MUON_PARAM_CALLER_STATE the caller pins it. It changes nothing on the CPU. Since 1.1. */
   MUON_PARAM_OFFLOAD_STATE = 16
 };
 
@@ -519,24 +533,29 @@ MUON_API muon_status muon_param_desc_init(muon_param_desc* desc, size_t size);
 enum muon_algorithm_values {
   MUON_ALGORITHM_MUON = 0,  /**< Orthogonalised momentum, for matrices. */
   MUON_ALGORITHM_ADAMW = 1, /**< AdamW, for everything else. */
-  /** Muon, with each neuron of O divided by its running root mean square, and O's norm kept. */
+  /** Muon, with each neuron of O divided by its running root mean square, and O's norm kept.
+   *  Since 1.1. */
   MUON_ALGORITHM_NORMUON = 2,
-  MUON_ALGORITHM_ADAMUON = 3, /**< Muon, with each element of O divided by its own. */
+  /** Muon, with each element of O divided by its running root mean square. Since 1.1. */
+  MUON_ALGORITHM_ADAMUON = 3,
   /** M takes in G whole. Only the `fraction` of M's slices with the largest L1 norms is
-   *  orthogonalised, applied and decayed by mu. Slices are rows if r <= c, and else columns. */
+   *  orthogonalised, applied and decayed by mu. Slices are rows if r <= c, and else columns.
+   *  Since 1.1. */
   MUON_ALGORITHM_DION2 = 4,
-  MUON_ALGORITHM_DION3 = 5, /**< Dion2 on rows, with NorMuon applied to the chosen ones. */
-  /** For any shape: the sign of mu M + (1 - mu) G. M then averages G by `beta2`. */
+  /** Dion2 on rows, with NorMuon applied to the chosen ones. Since 1.1. */
+  MUON_ALGORITHM_DION3 = 5,
+  /** For any shape: the sign of mu M + (1 - mu) G. M then averages G by `beta2`. Since 1.1. */
   MUON_ALGORITHM_LION = 6
 };
 
-/** Values of muon_group_desc::neurons: what NorMuon keeps a variance for. */
+/** Values of muon_group_desc::neurons: what NorMuon keeps a variance for. Since 1.1. */
 enum muon_neurons_values {
   MUON_NEURONS_ROWS = 0,     /**< Each row. */
   MUON_NEURONS_LONG_SIDE = 1 /**< Each row if r >= c, and otherwise each column. */
 };
 
-/** Values of muon_group_desc::variance_guard: what O is divided by, for a second moment v. */
+/** Values of muon_group_desc::variance_guard: what O is divided by, for a second moment v.
+ *  Since 1.1. */
 enum muon_variance_guard_values {
   MUON_VARIANCE_ADD = 0, /**< sqrt(v) + variance_eps. */
   MUON_VARIANCE_MAX = 1  /**< sqrt(max(v, variance_eps)). */
@@ -580,22 +599,25 @@ enum muon_preconditioning_values {
 
 /** Values of muon_group_desc::table: the coefficients (a, b, c) of each Newton-Schulz step. */
 enum muon_table_values {
-  MUON_TABLE_JORDAN = 0,          /**< (3.4445, -4.7750, 2.0315) at every step. */
-  MUON_TABLE_QUINTIC = 1,         /**< Five rows, which cycle. */
-  MUON_TABLE_POLAR_EXPRESS = 2,   /**< Eight rows at safety factor 1.01; the last repeats. */
-  MUON_TABLE_DEEPSEEK_V4 = 3,     /**< Jordan eight times, then (2, -1.5, 0.5). */
-  MUON_TABLE_CUSTOM = 4,          /**< The rows in muon_group_desc::coefficients, which cycle. */
-  MUON_TABLE_POLAR_EXPRESS_5 = 5, /**< dion's and nanochat's five rows; the last repeats. */
-  MUON_TABLE_AOL = 6,             /**< Four rows, which cycle, made for ::MUON_PRECONDITION_AOL. */
-  MUON_TABLE_CANS = 7,            /**< Five Chebyshev-accelerated rows; the last repeats. */
-  /** No table, but Polar Switch: as good as five Polar Express steps, for less arithmetic.
-   *  `ns_steps` is not used. It needs Frobenius preconditioning, and fp32 or fp16. */
+  MUON_TABLE_JORDAN = 0,        /**< (3.4445, -4.7750, 2.0315) at every step. */
+  MUON_TABLE_QUINTIC = 1,       /**< Five rows, which cycle. */
+  MUON_TABLE_POLAR_EXPRESS = 2, /**< Eight rows at safety factor 1.01; the last repeats. */
+  MUON_TABLE_DEEPSEEK_V4 = 3,   /**< Jordan eight times, then (2, -1.5, 0.5). */
+  MUON_TABLE_CUSTOM = 4,        /**< The rows in muon_group_desc::coefficients, which cycle. */
+  /** dion's and nanochat's five rows; the last repeats. Since 1.1. */
+  MUON_TABLE_POLAR_EXPRESS_5 = 5,
+  MUON_TABLE_AOL = 6,  /**< Four rows, which cycle, made for ::MUON_PRECONDITION_AOL. Since 1.1. */
+  MUON_TABLE_CANS = 7, /**< Five Chebyshev-accelerated rows; the last repeats. Since 1.1. */
+  /** Not a table, but the Polar Switch iteration, which stands in for five Polar Express steps with
+   *  less arithmetic. `ns_steps` is not used. It needs Frobenius preconditioning, fp32 or fp16, and
+   *  no `safety_factor` or `norm_factor` between 0 and 1. Since 1.1. */
   MUON_TABLE_POLAR_SWITCH = 8
 };
 
 /** Values of muon_group_desc::ns_form: how Newton-Schulz is evaluated. They agree to rounding. */
 enum muon_ns_form_values {
-  MUON_NS_FORM_AUTO = 0,    /**< The Gram form, restarted as the table and the precision require. */
+  /** The Gram form where it is less work, restarted as the table and the precision require. */
+  MUON_NS_FORM_AUTO = 0,
   MUON_NS_FORM_STANDARD = 1 /**< The standard iteration. */
 };
 
@@ -606,19 +628,19 @@ enum muon_preset_values {
   MUON_PRESET_MEGATRON = 2,             /**< Megatron Core and Primus. */
   MUON_PRESET_MOTIF = 3,                /**< Motif's Parallel Muon. */
   MUON_PRESET_ADAMW = 4,                /**< torch.optim.AdamW. */
-  MUON_PRESET_DION = 5,                 /**< dion's Muon. */
-  MUON_PRESET_NORMUON = 6,              /**< dion's NorMuon. */
-  MUON_PRESET_DION2 = 7,                /**< dion's Dion2. */
-  MUON_PRESET_DION3 = 8,                /**< dion's Dion3. */
-  MUON_PRESET_NANOCHAT = 9,             /**< nanochat's NorMuon. */
-  MUON_PRESET_TIMM = 10,                /**< timm's Muon. */
-  MUON_PRESET_TIMM_ADAMUON = 11,        /**< timm's AdaMuon. */
-  MUON_PRESET_EMERGING = 12,            /**< Emerging-Optimizers' Muon. */
-  MUON_PRESET_EMERGING_NORMUON = 13,    /**< Its NorMuon. */
-  MUON_PRESET_EMERGING_ADAMUON = 14,    /**< Its AdaMuon. */
-  MUON_PRESET_KELLER_JORDAN = 15,       /**< KellerJordan's Muon. */
-  MUON_PRESET_KELLER_JORDAN_ADAMW = 16, /**< Its groups with `use_muon=False`. */
-  MUON_PRESET_LION = 17                 /**< Lion, with lr 1e-4 and betas of 0.9 and 0.99. */
+  MUON_PRESET_DION = 5,                 /**< dion's Muon. Since 1.1. */
+  MUON_PRESET_NORMUON = 6,              /**< dion's NorMuon. Since 1.1. */
+  MUON_PRESET_DION2 = 7,                /**< dion's Dion2. Since 1.1. */
+  MUON_PRESET_DION3 = 8,                /**< dion's Dion3. Since 1.1. */
+  MUON_PRESET_NANOCHAT = 9,             /**< nanochat's NorMuon. Since 1.1. */
+  MUON_PRESET_TIMM = 10,                /**< timm's Muon. Since 1.1. */
+  MUON_PRESET_TIMM_ADAMUON = 11,        /**< timm's AdaMuon. Since 1.1. */
+  MUON_PRESET_EMERGING = 12,            /**< Emerging-Optimizers' Muon. Since 1.1. */
+  MUON_PRESET_EMERGING_NORMUON = 13,    /**< Emerging-Optimizers' NorMuon. Since 1.1. */
+  MUON_PRESET_EMERGING_ADAMUON = 14,    /**< Emerging-Optimizers' AdaMuon. Since 1.1. */
+  MUON_PRESET_KELLER_JORDAN = 15,       /**< KellerJordan's Muon. Since 1.1. */
+  MUON_PRESET_KELLER_JORDAN_ADAMW = 16, /**< KellerJordan's AdamW. Since 1.1. */
+  MUON_PRESET_LION = 17                 /**< Lion: lr 1e-4, betas 0.9 and 0.99. Since 1.1. */
 };
 
 /** The hyperparameters of some parameters. Every rank gives the same values. Zero is not their
@@ -638,25 +660,30 @@ typedef struct muon_group_desc {
   int32_t num_coefficient_rows; /**< The number of those rows. */
   int32_t table;                /**< One of ::muon_table_values. */
   int32_t ns_steps;             /**< Newton-Schulz steps. */
-  int32_t nesterov;             /**< Non-zero: Nesterov momentum, for AdamW too. */
-  int32_t momentum_form;        /**< One of ::muon_momentum_values. */
-  int32_t norm;                 /**< One of ::muon_norm_values. */
-  int32_t scale;                /**< One of ::muon_scale_values. */
-  int32_t decay;                /**< One of ::muon_decay_values. */
-  int32_t preconditioning;      /**< One of ::muon_preconditioning_values. */
-  int32_t adaptive;             /**< Non-zero: multiply the result by its inner product with U. */
-  int32_t ns_form;              /**< One of ::muon_ns_form_values. */
-  /** Non-zero: decoupled decay spares the elements that the update moves away from zero. */
+  /** Non-zero: Nesterov momentum, for AdamW too. Dion2, Dion3 and Lion refuse it. */
+  int32_t nesterov;
+  int32_t momentum_form;   /**< One of ::muon_momentum_values. */
+  int32_t norm;            /**< One of ::muon_norm_values. */
+  int32_t scale;           /**< One of ::muon_scale_values. */
+  int32_t decay;           /**< One of ::muon_decay_values. */
+  int32_t preconditioning; /**< One of ::muon_preconditioning_values. */
+  int32_t adaptive;        /**< Non-zero: multiply the result by its inner product with U. */
+  int32_t ns_form;         /**< One of ::muon_ns_form_values. */
+  /** Non-zero: decoupled decay spares the elements that the update moves away from zero.
+   *  Since 1.1. */
   int32_t cautious;
-  double norm_factor;  /**< Multiplies U's norm before `eps` guards it. 0: 1. */
-  double variance_eps; /**< For NorMuon, AdaMuon and Dion3: see `variance_guard`. */
-  double fraction;     /**< For Dion2 and Dion3: above 0, and at most 1. It cannot change later. */
-  int32_t variance_guard; /**< One of ::muon_variance_guard_values. */
-  int32_t neurons;        /**< For NorMuon: one of ::muon_neurons_values. It cannot change later. */
-  /** Non-zero: U's rows are first scaled to one norm, keeping U's. It cannot change later. */
+  double norm_factor;  /**< Multiplies U's norm before `eps` guards it. 0: 1. Since 1.1. */
+  double variance_eps; /**< For NorMuon, AdaMuon and Dion3: see `variance_guard`. Since 1.1. */
+  /** For Dion2 and Dion3: above 0, and at most 1. It cannot change later. Since 1.1. */
+  double fraction;
+  int32_t variance_guard; /**< One of ::muon_variance_guard_values. Since 1.1. */
+  /** For NorMuon: one of ::muon_neurons_values. It cannot change later. Since 1.1. */
+  int32_t neurons;
+  /** Non-zero: U's rows are first scaled to equal norms, and U keeps its own norm. It cannot change
+   *  later. Since 1.1. */
   int32_t balance_rows;
   /** Non-zero: O, or under AdaMuon its quotient, is scaled to the norm of an orthogonal matrix, the
-   *  root of its shorter side. It cannot change later. */
+   *  root of its shorter side. It cannot change later. Since 1.1. */
   int32_t renormalize;
 } muon_group_desc;
 
@@ -667,13 +694,14 @@ typedef struct muon_group_desc {
  */
 MUON_API muon_status muon_group_desc_init(muon_group_desc* desc, size_t size);
 
-/** Like muon_group_desc_init(), with the options of a ::muon_preset_values. `lr` is that library's
- *  default, or 0.001. */
+/** Like muon_group_desc_init(), with the options of one of ::muon_preset_values. `lr` is 0.001 up
+ *  to ::MUON_PRESET_ADAMW, and for most later presets that library's default. */
 MUON_API muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t size,
                                                  int32_t preset);
 
 /**
  * Gives the rows of one of ::muon_table_values, for a host that runs Newton-Schulz itself.
+ * ::MUON_TABLE_POLAR_SWITCH has none, and is refused. Since 1.1.
  * @param desc Its `table`, `coefficients`, `ns_steps`, `safety_factor` and `norm_factor` count.
  * @param coefficients Receives a, b and c for each of its `ns_steps` steps.
  * @param count The length of `coefficients`: three times `ns_steps`.
@@ -681,7 +709,7 @@ MUON_API muon_status muon_group_desc_init_preset(muon_group_desc* desc, size_t s
 MUON_API muon_status muon_group_get_coefficients(const muon_group_desc* desc, double* coefficients,
                                                  int32_t count);
 
-/** Values of muon_state_info::layout: a state tensor's shape, and where it lives. */
+/** Values of muon_state_info::layout: a state tensor's shape, and where it lives. Since 1.1. */
 enum muon_state_layout_values {
   /** The parameter's shape and placements. Such tensors of one parameter share their strides. */
   MUON_STATE_LIKE_WEIGHT = 0,
@@ -691,7 +719,7 @@ enum muon_state_layout_values {
   MUON_STATE_PER_NEURON = 1
 };
 
-/** An update rule. Its name is static. */
+/** An update rule. Its name is static. Since 1.1. */
 typedef struct muon_algorithm_info {
   uint32_t struct_size;   /**< `sizeof(muon_algorithm_info)`. */
   int32_t has_matrices;   /**< Non-zero if it orthogonalises; otherwise it takes any shape. */
@@ -700,7 +728,8 @@ typedef struct muon_algorithm_info {
   int32_t num_algorithms; /**< How many ::muon_algorithm_values this library has. */
 } muon_algorithm_info;
 
-/** One state tensor. Its name is static, and its arrays live as those of ::muon_param_info do. */
+/** One state tensor. Its name is static, and its arrays live as those of ::muon_param_info do.
+ *  Since 1.1. */
 typedef struct muon_state_info {
   uint32_t struct_size; /**< `sizeof(muon_state_info)`. */
   muon_role role;       /**< The role under which it is passed and read. */
@@ -709,11 +738,12 @@ typedef struct muon_state_info {
   /** The type that it must have. ::MUON_DTYPE_DEFAULT: any, which for the library's own is
    *  muon_param_desc::state_dtype. */
   muon_dtype dtype;
-  /** What its type must bear: it adds up values (1) or squares (2), or is no moment (0). */
+  /** 1 if it accumulates values, 2 if their squares, and 0 if it is no moment. */
   int32_t power;
   /** Non-zero if `beta2` is its decay, and zero if `momentum` is. */
   int32_t decays_by_beta2;
-  const int64_t* shape; /**< Its global shape. This and what follows are a parameter's only. */
+  /** Its global shape. Only muon_optimizer_get_state_info() fills in this and what follows. */
+  const int64_t* shape;
   const int64_t* local_shape; /**< The shape of this rank's part. */
   const muon_box* boxes;      /**< What this rank holds of it. */
   int32_t ndim;               /**< The length of `shape`. */
@@ -722,29 +752,31 @@ typedef struct muon_state_info {
   int32_t reserved;           /**< Zero. */
 } muon_state_info;
 
-/** Fills `size` bytes of `info` with zeros, and sets its size. */
+/** Fills `size` bytes of `info` with zeros, and sets its size. Since 1.1. */
 MUON_API muon_status muon_algorithm_info_init(muon_algorithm_info* info, size_t size);
-/** Fills `size` bytes of `info` with zeros, and sets its size. */
+/** Fills `size` bytes of `info` with zeros, and sets its size. Since 1.1. */
 MUON_API muon_status muon_state_info_init(muon_state_info* info, size_t size);
 
-/** Reads one of ::muon_algorithm_values. */
+/** Reads one of ::muon_algorithm_values. Since 1.1. */
 MUON_API muon_status muon_algorithm_get_info(int32_t algorithm, muon_algorithm_info* info);
-/** Reads an algorithm's state tensor number `index`. */
+/** Reads an algorithm's state tensor number `index`. Since 1.1. */
 MUON_API muon_status muon_algorithm_get_state_info(int32_t algorithm, int32_t index,
                                                    muon_state_info* info);
 
 /** Describes a call of muon_orthogonalize(). The tensors' `param` and `role` are not used. */
 typedef struct muon_orthogonalize_desc {
-  uint32_t struct_size;         /**< `sizeof(muon_orthogonalize_desc)`. */
-  muon_dtype precision;         /**< As in ::muon_optimizer_desc. */
-  const muon_tensor* input;     /**< `[batch..., rows, columns]`; its shape is required. */
-  const muon_tensor* output;    /**< The same shape. It may be the input itself. */
-  const muon_group_desc* group; /**< Only the Newton-Schulz options count. NULL: the defaults. */
-  void* stream;                 /**< On CUDA: the `cudaStream_t` to order the work on. */
+  uint32_t struct_size;      /**< `sizeof(muon_orthogonalize_desc)`. */
+  muon_dtype precision;      /**< As in ::muon_optimizer_desc. */
+  const muon_tensor* input;  /**< `[batch..., rows, columns]`; its shape is required. */
+  const muon_tensor* output; /**< The same shape: the input itself, or apart from it. */
+  /** Only the Newton-Schulz options count, and not `balance_rows` or `renormalize`. NULL: the
+   *  defaults. */
+  const muon_group_desc* group;
+  void* stream; /**< On CUDA: the `cudaStream_t` to order the work on. */
   /** Optional: the caller's scratch on the mesh's device, aligned to 256 bytes, and borrowed until
-   *  the work is done. See muon_orthogonalize_workspace_bytes(). */
+   *  the work is done. See muon_orthogonalize_workspace_bytes(). Since 1.1. */
   void* workspace;
-  int64_t workspace_bytes; /**< The length of `workspace`. */
+  int64_t workspace_bytes; /**< The length of `workspace`. Since 1.1. */
 } muon_orthogonalize_desc;
 
 /** Fills `size` bytes of `desc` with the defaults. */
@@ -758,7 +790,7 @@ MUON_API muon_status muon_orthogonalize_desc_init(muon_orthogonalize_desc* desc,
 MUON_API muon_status muon_orthogonalize(muon_mesh* mesh, const muon_orthogonalize_desc* desc);
 
 /**
- * How much scratch muon_orthogonalize() needs. Local. The tensors' data may be NULL.
+ * How much scratch muon_orthogonalize() needs. Local. The tensors' data may be NULL. Since 1.1.
  * @param mesh Gives the device, and may be plan-only. NULL: the CPU.
  * @param desc The matrices and options.
  * @param bytes Receives the size.
@@ -826,7 +858,7 @@ typedef struct muon_optimizer_desc {
   int32_t owner_policy;  /**< For automatic buckets: one of ::muon_owner_policy_values. */
   int32_t flags;         /**< Any of ::muon_optimizer_flags. */
   int32_t reserved;      /**< Zero. */
-  int64_t rounding_seed; /**< For ::MUON_PARAM_STOCHASTIC_ROUNDING. */
+  int64_t rounding_seed; /**< For ::MUON_PARAM_STOCHASTIC_ROUNDING. Since 1.1. */
 } muon_optimizer_desc;
 
 /** Fills `size` bytes of `desc` with the defaults. */
@@ -853,8 +885,8 @@ MUON_API muon_status muon_optimizer_set_workspace(muon_optimizer* optimizer, voi
 
 /**
  * Points `tensor` at state that the library allocated, which is dense and lives as long as the
- * optimizer. The caller may read or write it between steps. An empty shard gives NULL, and a
- * parameter with ::MUON_PARAM_CALLER_STATE is refused. Local.
+ * optimizer. Offloaded state is in host memory. The caller may read or write it between steps. An
+ * empty shard gives NULL, and a parameter with ::MUON_PARAM_CALLER_STATE is refused. Local.
  */
 MUON_API muon_status muon_optimizer_get_state(muon_optimizer* optimizer, int32_t param,
                                               muon_role role, muon_tensor* tensor);
@@ -872,6 +904,7 @@ MUON_API muon_status muon_optimizer_set_step_counts(muon_optimizer* optimizer,
  * that are skipped again and again, or of updates that a 16-bit weight rounds away. Each also goes
  * to the log, and the latest 64 are kept. Local. It never waits for a step, so on CUDA a step's
  * warnings come once it has run; those of the caller's graph, after muon_optimizer_prepare_graph().
+ * Since 1.1.
  * @param optimizer The optimizer.
  * @param message Receives NULL if there is none, or text that is valid until the next such call.
  */
@@ -899,7 +932,8 @@ typedef struct muon_optimizer_info {
   muon_dtype precision;    /**< The precision of Newton-Schulz. */
   int64_t workspace_bytes; /**< The workspace that this rank's steps need. */
   int64_t state_bytes;     /**< This rank's state, whoever allocates it. */
-  double modelled_seconds; /**< A step's Newton-Schulz and transfers, by the plan's cost model. */
+  /** A step's Newton-Schulz and transfers, by the plan's cost model. Since 1.1. */
+  double modelled_seconds;
 } muon_optimizer_info;
 
 /** A parameter, as this rank sees it. */
@@ -917,8 +951,9 @@ typedef struct muon_param_info {
   int32_t group;              /**< The index of its group. */
   int32_t first_matrix;       /**< The index of its first matrix. */
   int32_t num_matrices;       /**< Its matrices: 0 under a rule that has none. */
-  int32_t num_states; /**< Its state tensors: its algorithm's, and then any master weight. */
-  int32_t reserved;   /**< Zero. */
+  /** Its state tensors: its algorithm's, and then any master weight. Since 1.1. */
+  int32_t num_states;
+  int32_t reserved; /**< Zero. */
 } muon_param_info;
 
 /** A matrix. Where several ranks orthogonalise it, the owner is the one that serves this rank. */
@@ -934,8 +969,8 @@ typedef struct muon_matrix_info {
   int32_t owner_rank;     /**< The same rank within the optimizer's mesh. */
 } muon_matrix_info;
 
-/** One rank's share of a step. Bytes are the matrix data that crosses the wire, not the guards'
- *  few numbers. A collective counts as a ring moves it. */
+/** One rank's share of a step. Bytes are the matrix data that it transfers, without the guards' few
+ *  numbers. A collective is counted as the ring algorithm would move it. */
 typedef struct muon_rank_info {
   uint32_t struct_size;    /**< `sizeof(muon_rank_info)`. */
   int32_t num_matrices;    /**< The matrices that it orthogonalises. */
@@ -961,7 +996,7 @@ MUON_API muon_status muon_optimizer_get_info(const muon_optimizer* optimizer,
 /** Reads one parameter. */
 MUON_API muon_status muon_optimizer_get_param_info(const muon_optimizer* optimizer, int32_t param,
                                                    muon_param_info* info);
-/** Reads a parameter's state tensor number `index`. */
+/** Reads a parameter's state tensor number `index`. Since 1.1. */
 MUON_API muon_status muon_optimizer_get_state_info(const muon_optimizer* optimizer, int32_t param,
                                                    int32_t index, muon_state_info* info);
 /** Reads one matrix. */
@@ -1079,9 +1114,12 @@ enum muon_step_flags {
   /** Buckets are handed over one by one with muon_step_submit(), and guarded one by one. Clipping
    *  and ::MUON_NONFINITE_SKIP_STEP need every gradient first, and are refused. */
   MUON_STEP_EARLY = 1,
-  MUON_STEP_GRAPH = 2, /**< On CUDA, alone or with NCCL: capture the step once, then replay it. */
+  /** On CUDA, on one rank or with NCCL: capture the whole step, transfers included, and replay
+   *  it. */
+  MUON_STEP_GRAPH = 2,
   MUON_STEP_TIMED = 4, /**< On CUDA, outside a graph: time the phases. The CPU always does. */
-  /** On CUDA: never replay a graph, as a step otherwise does wherever that is safe. */
+  /** On CUDA: never replay a graph. With neither this nor ::MUON_STEP_GRAPH, a step replays graphs
+   *  wherever that is safe. Since 1.1. */
   MUON_STEP_NO_GRAPH = 8
 };
 
@@ -1113,7 +1151,7 @@ enum muon_outcome_values {
   MUON_OUTCOME_NONFINITE = 3,    /**< Its gradient was not finite. */
   MUON_OUTCOME_SKIPPED = 4,      /**< The step was skipped because of another parameter. */
   /** Its gradient was finite, but its state or its weight might not have stayed so. It alone is
-   *  skipped, and muon_optimizer_next_warning() gives the cause. */
+   *  skipped, and muon_optimizer_next_warning() gives the cause. Since 1.1. */
   MUON_OUTCOME_OVERFLOW = 5
 };
 
@@ -1140,8 +1178,8 @@ typedef struct muon_step_stats {
   double exchange_seconds;        /**< Communication, waiting for peers included. */
   double orthogonalize_seconds;   /**< Newton-Schulz. */
   double update_seconds;          /**< Weight updates, under every rule. */
-  int32_t num_overflow;           /**< Parameters skipped with ::MUON_OUTCOME_OVERFLOW. */
-  int32_t reserved;               /**< Zero. */
+  int32_t num_overflow; /**< Parameters skipped with ::MUON_OUTCOME_OVERFLOW. Since 1.1. */
+  int32_t reserved;     /**< Zero. */
 } muon_step_stats;
 
 /** Fills `size` bytes of `stats` with zeros, and sets its size. */

@@ -85,7 +85,7 @@ pub const MUON_ROLE_LOGITS: muon_role_values = 6;
 pub const MUON_ROLE_FULL_WEIGHT: muon_role_values = 7;
 #[doc = "The unsharded gradient that muon_bucket_reduce() reads."]
 pub const MUON_ROLE_FULL_GRAD: muon_role_values = 8;
-#[doc = "NorMuon's and Dion3's second moment: dense fp32, laid out as MUON_STATE_PER_NEURON says."]
+#[doc = "NorMuon's and Dion3's second moment: dense fp32, laid out as MUON_STATE_PER_NEURON says. Since 1.1."]
 pub const MUON_ROLE_NEURON_VARIANCE: muon_role_values = 9;
 #[doc = "Values of muon_role. Unless stated, a tensor has the shape of this rank's shard. Each has its own strides, except that a parameter's momentum, variance and master share theirs."]
 pub type muon_role_values = i32;
@@ -276,7 +276,7 @@ const _: () = {
     ["Offset of field: muon_callbacks::release"]
         [::core::mem::offset_of!(muon_callbacks, release) - 32usize];
 };
-#[doc = "A skip, or what muon_optimizer_next_warning() gives."]
+#[doc = "A skipped step or parameter, or what muon_optimizer_next_warning() gives."]
 pub const MUON_LOG_WARNING: muon_log_level_values = 1;
 #[doc = "The plan, and the choice of kernels."]
 pub const MUON_LOG_INFO: muon_log_level_values = 2;
@@ -305,7 +305,7 @@ pub struct muon_mesh_desc {
     pub axis_names: *const *const ::core::ffi::c_char,
     #[doc = "With MPI, one may be -1: whatever the communicator leaves."]
     pub axis_sizes: *const i32,
-    #[doc = "Bytes per second that a rank can send along each axis. NULL or 0: the nodes decide."]
+    #[doc = "Bytes per second that a rank can send along each axis, for planning. NULL or 0: the bandwidth within a node or between nodes, by where the ranks are."]
     pub axis_bandwidths: *const f64,
     #[doc = "This rank. MPI and a borrowed NCCL communicator know it already."]
     pub rank: i32,
@@ -333,15 +333,15 @@ pub struct muon_mesh_desc {
     pub log: muon_log_fn,
     #[doc = "Passed to `log`."]
     pub log_user: *mut ::core::ffi::c_void,
-    #[doc = "Each this many consecutive ranks share a node. 0: found at creation; on a plan-only mesh, 8 GPUs, or all the CPU ranks. This and what follows change the plan, and never the result."]
+    #[doc = "For planning: each node holds this many consecutive ranks. 0: found at creation; on a plan-only mesh, 8 GPUs, or all the CPU ranks. Since 1.1."]
     pub ranks_per_node: i32,
-    #[doc = "The most SMs that NCCL may take from a GPU. 0: the default."]
+    #[doc = "The most SMs that NCCL may take from a GPU, up to 64. 0: the default, 16. Since 1.1."]
     pub communication_sms: i32,
-    #[doc = "Bytes per second from a rank to its node. 0: the default."]
+    #[doc = "For planning: bytes per second from a rank to others of its node. 0: the default. Since 1.1."]
     pub intra_node_bandwidth: f64,
-    #[doc = "Bytes per second from a rank to other nodes. 0: the default."]
+    #[doc = "For planning: bytes per second from a rank to other nodes. 0: the default. Since 1.1."]
     pub inter_node_bandwidth: f64,
-    #[doc = "What a message costs beside its bytes. 0: the default."]
+    #[doc = "For planning: what a message costs beside its bytes. 0: the default. Since 1.1."]
     pub latency_seconds: f64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -424,7 +424,7 @@ pub struct muon_mesh_info {
     pub num_threads: i32,
     #[doc = "The GPU in use, or 0."]
     pub device_index: i32,
-    #[doc = "For each rank, the number of its node."]
+    #[doc = "For each rank, the number of its node. Since 1.1."]
     pub nodes: *const i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -637,7 +637,7 @@ const _: () = {
 };
 #[doc = "How a matrix reaches Newton-Schulz: one of muon_strategy_values."]
 pub type muon_strategy = i32;
-#[doc = "Request: one owner, but repeat the work across slow links."]
+#[doc = "As a request: an owner, but replicas repeat the work where the cost model finds that quicker."]
 pub const MUON_STRATEGY_AUTO: muon_strategy_values = 0;
 #[doc = "Reported only: one rank holds it whole, and nothing moves."]
 pub const MUON_STRATEGY_LOCAL: muon_strategy_values = 1;
@@ -647,9 +647,9 @@ pub const MUON_STRATEGY_OWNER: muon_strategy_values = 2;
 pub const MUON_STRATEGY_OWNER_ACROSS_REPLICAS: muon_strategy_values = 3;
 #[doc = "Several ranks orthogonalise it. As a request: every holder gathers it and does so."]
 pub const MUON_STRATEGY_DUPLICATED: muon_strategy_values = 4;
-#[doc = "It stays sharded on one side, and its Gram matrix is summed over ranks. Equal to rounding. It needs Frobenius preconditioning, no `adaptive`, and equally many replicas of each shard."]
+#[doc = "It stays sharded on one side, and its Gram matrix is summed over ranks. The result is the same to rounding. It needs Muon or AdaMuon, Frobenius preconditioning, and equally many replicas of each shard. It is refused with `adaptive`, `balance_rows`, and Muon's `renormalize`."]
 pub const MUON_STRATEGY_DISTRIBUTED_GRAM: muon_strategy_values = 5;
-#[doc = "Each shard is its own matrix. This changes the result."]
+#[doc = "Each shard is its own matrix. This changes the result. It is refused for NorMuon and Dion3."]
 pub const MUON_STRATEGY_BLOCKWISE: muon_strategy_values = 6;
 #[doc = "Values of muon_strategy."]
 pub type muon_strategy_values = i32;
@@ -659,9 +659,9 @@ pub const MUON_PARAM_PADDED: muon_param_flags = 1;
 pub const MUON_PARAM_CALLER_STATE: muon_param_flags = 2;
 #[doc = "Keep an fp32 copy of the weight as part of the state."]
 pub const MUON_PARAM_MASTER_WEIGHTS: muon_param_flags = 4;
-#[doc = "Round a bf16 weight up or down at random, so that on average it takes the whole update. Every mesh draws alike. It changes nothing for fp32, and is refused for fp16, with a master weight, and with an update tensor."]
+#[doc = "Round a bf16 weight up or down at random, so that on average it takes the whole update. Every mesh draws alike. It changes nothing for fp32, and is refused for fp16, with a master weight, and with an update tensor. Since 1.1."]
 pub const MUON_PARAM_STOCHASTIC_ROUNDING: muon_param_flags = 8;
-#[doc = "On CUDA: the state lies in pinned host memory, which the kernels read and write in place. With MUON_PARAM_CALLER_STATE the caller pins it. It changes nothing on the CPU."]
+#[doc = "On CUDA: the state lies in pinned host memory, which the kernels read and write in place. With MUON_PARAM_CALLER_STATE the caller pins it. It changes nothing on the CPU. Since 1.1."]
 pub const MUON_PARAM_OFFLOAD_STATE: muon_param_flags = 16;
 #[doc = "Bits of muon_param_desc::flags."]
 pub type muon_param_flags = i32;
@@ -740,15 +740,15 @@ const _: () = {
 pub const MUON_ALGORITHM_MUON: muon_algorithm_values = 0;
 #[doc = "AdamW, for everything else."]
 pub const MUON_ALGORITHM_ADAMW: muon_algorithm_values = 1;
-#[doc = "Muon, with each neuron of O divided by its running root mean square, and O's norm kept."]
+#[doc = "Muon, with each neuron of O divided by its running root mean square, and O's norm kept. Since 1.1."]
 pub const MUON_ALGORITHM_NORMUON: muon_algorithm_values = 2;
-#[doc = "Muon, with each element of O divided by its own."]
+#[doc = "Muon, with each element of O divided by its running root mean square. Since 1.1."]
 pub const MUON_ALGORITHM_ADAMUON: muon_algorithm_values = 3;
-#[doc = "M takes in G whole. Only the `fraction` of M's slices with the largest L1 norms is orthogonalised, applied and decayed by mu. Slices are rows if r <= c, and else columns."]
+#[doc = "M takes in G whole. Only the `fraction` of M's slices with the largest L1 norms is orthogonalised, applied and decayed by mu. Slices are rows if r <= c, and else columns. Since 1.1."]
 pub const MUON_ALGORITHM_DION2: muon_algorithm_values = 4;
-#[doc = "Dion2 on rows, with NorMuon applied to the chosen ones."]
+#[doc = "Dion2 on rows, with NorMuon applied to the chosen ones. Since 1.1."]
 pub const MUON_ALGORITHM_DION3: muon_algorithm_values = 5;
-#[doc = "For any shape: the sign of mu M + (1 - mu) G. M then averages G by `beta2`."]
+#[doc = "For any shape: the sign of mu M + (1 - mu) G. M then averages G by `beta2`. Since 1.1."]
 pub const MUON_ALGORITHM_LION: muon_algorithm_values = 6;
 #[doc = "Values of muon_group_desc::algorithm."]
 pub type muon_algorithm_values = i32;
@@ -756,13 +756,13 @@ pub type muon_algorithm_values = i32;
 pub const MUON_NEURONS_ROWS: muon_neurons_values = 0;
 #[doc = "Each row if r >= c, and otherwise each column."]
 pub const MUON_NEURONS_LONG_SIDE: muon_neurons_values = 1;
-#[doc = "Values of muon_group_desc::neurons: what NorMuon keeps a variance for."]
+#[doc = "Values of muon_group_desc::neurons: what NorMuon keeps a variance for. Since 1.1."]
 pub type muon_neurons_values = i32;
 #[doc = "sqrt(v) + variance_eps."]
 pub const MUON_VARIANCE_ADD: muon_variance_guard_values = 0;
 #[doc = "sqrt(max(v, variance_eps))."]
 pub const MUON_VARIANCE_MAX: muon_variance_guard_values = 1;
-#[doc = "Values of muon_group_desc::variance_guard: what O is divided by, for a second moment v."]
+#[doc = "Values of muon_group_desc::variance_guard: what O is divided by, for a second moment v. Since 1.1."]
 pub type muon_variance_guard_values = i32;
 #[doc = "M = mu M + (1 - mu) G."]
 pub const MUON_MOMENTUM_EMA: muon_momentum_values = 0;
@@ -816,17 +816,17 @@ pub const MUON_TABLE_POLAR_EXPRESS: muon_table_values = 2;
 pub const MUON_TABLE_DEEPSEEK_V4: muon_table_values = 3;
 #[doc = "The rows in muon_group_desc::coefficients, which cycle."]
 pub const MUON_TABLE_CUSTOM: muon_table_values = 4;
-#[doc = "dion's and nanochat's five rows; the last repeats."]
+#[doc = "dion's and nanochat's five rows; the last repeats. Since 1.1."]
 pub const MUON_TABLE_POLAR_EXPRESS_5: muon_table_values = 5;
-#[doc = "Four rows, which cycle, made for MUON_PRECONDITION_AOL."]
+#[doc = "Four rows, which cycle, made for MUON_PRECONDITION_AOL. Since 1.1."]
 pub const MUON_TABLE_AOL: muon_table_values = 6;
-#[doc = "Five Chebyshev-accelerated rows; the last repeats."]
+#[doc = "Five Chebyshev-accelerated rows; the last repeats. Since 1.1."]
 pub const MUON_TABLE_CANS: muon_table_values = 7;
-#[doc = "No table, but Polar Switch: as good as five Polar Express steps, for less arithmetic. `ns_steps` is not used. It needs Frobenius preconditioning, and fp32 or fp16."]
+#[doc = "Not a table, but the Polar Switch iteration, which stands in for five Polar Express steps with less arithmetic. `ns_steps` is not used. It needs Frobenius preconditioning, fp32 or fp16, and no `safety_factor` or `norm_factor` between 0 and 1. Since 1.1."]
 pub const MUON_TABLE_POLAR_SWITCH: muon_table_values = 8;
 #[doc = "Values of muon_group_desc::table: the coefficients (a, b, c) of each Newton-Schulz step."]
 pub type muon_table_values = i32;
-#[doc = "The Gram form, restarted as the table and the precision require."]
+#[doc = "The Gram form where it is less work, restarted as the table and the precision require."]
 pub const MUON_NS_FORM_AUTO: muon_ns_form_values = 0;
 #[doc = "The standard iteration."]
 pub const MUON_NS_FORM_STANDARD: muon_ns_form_values = 1;
@@ -842,31 +842,31 @@ pub const MUON_PRESET_MEGATRON: muon_preset_values = 2;
 pub const MUON_PRESET_MOTIF: muon_preset_values = 3;
 #[doc = "torch.optim.AdamW."]
 pub const MUON_PRESET_ADAMW: muon_preset_values = 4;
-#[doc = "dion's Muon."]
+#[doc = "dion's Muon. Since 1.1."]
 pub const MUON_PRESET_DION: muon_preset_values = 5;
-#[doc = "dion's NorMuon."]
+#[doc = "dion's NorMuon. Since 1.1."]
 pub const MUON_PRESET_NORMUON: muon_preset_values = 6;
-#[doc = "dion's Dion2."]
+#[doc = "dion's Dion2. Since 1.1."]
 pub const MUON_PRESET_DION2: muon_preset_values = 7;
-#[doc = "dion's Dion3."]
+#[doc = "dion's Dion3. Since 1.1."]
 pub const MUON_PRESET_DION3: muon_preset_values = 8;
-#[doc = "nanochat's NorMuon."]
+#[doc = "nanochat's NorMuon. Since 1.1."]
 pub const MUON_PRESET_NANOCHAT: muon_preset_values = 9;
-#[doc = "timm's Muon."]
+#[doc = "timm's Muon. Since 1.1."]
 pub const MUON_PRESET_TIMM: muon_preset_values = 10;
-#[doc = "timm's AdaMuon."]
+#[doc = "timm's AdaMuon. Since 1.1."]
 pub const MUON_PRESET_TIMM_ADAMUON: muon_preset_values = 11;
-#[doc = "Emerging-Optimizers' Muon."]
+#[doc = "Emerging-Optimizers' Muon. Since 1.1."]
 pub const MUON_PRESET_EMERGING: muon_preset_values = 12;
-#[doc = "Its NorMuon."]
+#[doc = "Emerging-Optimizers' NorMuon. Since 1.1."]
 pub const MUON_PRESET_EMERGING_NORMUON: muon_preset_values = 13;
-#[doc = "Its AdaMuon."]
+#[doc = "Emerging-Optimizers' AdaMuon. Since 1.1."]
 pub const MUON_PRESET_EMERGING_ADAMUON: muon_preset_values = 14;
-#[doc = "KellerJordan's Muon."]
+#[doc = "KellerJordan's Muon. Since 1.1."]
 pub const MUON_PRESET_KELLER_JORDAN: muon_preset_values = 15;
-#[doc = "Its groups with `use_muon=False`."]
+#[doc = "KellerJordan's AdamW. Since 1.1."]
 pub const MUON_PRESET_KELLER_JORDAN_ADAMW: muon_preset_values = 16;
-#[doc = "Lion, with lr 1e-4 and betas of 0.9 and 0.99."]
+#[doc = "Lion: lr 1e-4, betas 0.9 and 0.99. Since 1.1."]
 pub const MUON_PRESET_LION: muon_preset_values = 17;
 #[doc = "Arguments of muon_group_desc_init_preset()."]
 pub type muon_preset_values = i32;
@@ -903,7 +903,7 @@ pub struct muon_group_desc {
     pub table: i32,
     #[doc = "Newton-Schulz steps."]
     pub ns_steps: i32,
-    #[doc = "Non-zero: Nesterov momentum, for AdamW too."]
+    #[doc = "Non-zero: Nesterov momentum, for AdamW too. Dion2, Dion3 and Lion refuse it."]
     pub nesterov: i32,
     #[doc = "One of muon_momentum_values."]
     pub momentum_form: i32,
@@ -919,21 +919,21 @@ pub struct muon_group_desc {
     pub adaptive: i32,
     #[doc = "One of muon_ns_form_values."]
     pub ns_form: i32,
-    #[doc = "Non-zero: decoupled decay spares the elements that the update moves away from zero."]
+    #[doc = "Non-zero: decoupled decay spares the elements that the update moves away from zero. Since 1.1."]
     pub cautious: i32,
-    #[doc = "Multiplies U's norm before `eps` guards it. 0: 1."]
+    #[doc = "Multiplies U's norm before `eps` guards it. 0: 1. Since 1.1."]
     pub norm_factor: f64,
-    #[doc = "For NorMuon, AdaMuon and Dion3: see `variance_guard`."]
+    #[doc = "For NorMuon, AdaMuon and Dion3: see `variance_guard`. Since 1.1."]
     pub variance_eps: f64,
-    #[doc = "For Dion2 and Dion3: above 0, and at most 1. It cannot change later."]
+    #[doc = "For Dion2 and Dion3: above 0, and at most 1. It cannot change later. Since 1.1."]
     pub fraction: f64,
-    #[doc = "One of muon_variance_guard_values."]
+    #[doc = "One of muon_variance_guard_values. Since 1.1."]
     pub variance_guard: i32,
-    #[doc = "For NorMuon: one of muon_neurons_values. It cannot change later."]
+    #[doc = "For NorMuon: one of muon_neurons_values. It cannot change later. Since 1.1."]
     pub neurons: i32,
-    #[doc = "Non-zero: U's rows are first scaled to one norm, keeping U's. It cannot change later."]
+    #[doc = "Non-zero: U's rows are first scaled to equal norms, and U keeps its own norm. It cannot change later. Since 1.1."]
     pub balance_rows: i32,
-    #[doc = "Non-zero: O, or under AdaMuon its quotient, is scaled to the norm of an orthogonal matrix, the root of its shorter side. It cannot change later."]
+    #[doc = "Non-zero: O, or under AdaMuon its quotient, is scaled to the norm of an orthogonal matrix, the root of its shorter side. It cannot change later. Since 1.1."]
     pub renormalize: i32,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1004,9 +1004,9 @@ const _: () = {
 pub const MUON_STATE_LIKE_WEIGHT: muon_state_layout_values = 0;
 #[doc = "`[batch..., neurons]`: the view's batch axes, and then the neurons of each matrix in turn. It keeps the placements that are owned or that shard a batch axis, and is replicated along all other axes, and with explicit boxes."]
 pub const MUON_STATE_PER_NEURON: muon_state_layout_values = 1;
-#[doc = "Values of muon_state_info::layout: a state tensor's shape, and where it lives."]
+#[doc = "Values of muon_state_info::layout: a state tensor's shape, and where it lives. Since 1.1."]
 pub type muon_state_layout_values = i32;
-#[doc = "An update rule. Its name is static."]
+#[doc = "An update rule. Its name is static. Since 1.1."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 #[non_exhaustive]
@@ -1037,7 +1037,7 @@ const _: () = {
     ["Offset of field: muon_algorithm_info::num_algorithms"]
         [::core::mem::offset_of!(muon_algorithm_info, num_algorithms) - 20usize];
 };
-#[doc = "One state tensor. Its name is static, and its arrays live as those of muon_param_info do."]
+#[doc = "One state tensor. Its name is static, and its arrays live as those of muon_param_info do. Since 1.1."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 #[non_exhaustive]
@@ -1052,11 +1052,11 @@ pub struct muon_state_info {
     pub layout: i32,
     #[doc = "The type that it must have. MUON_DTYPE_DEFAULT: any, which for the library's own is muon_param_desc::state_dtype."]
     pub dtype: muon_dtype,
-    #[doc = "What its type must bear: it adds up values (1) or squares (2), or is no moment (0)."]
+    #[doc = "1 if it accumulates values, 2 if their squares, and 0 if it is no moment."]
     pub power: i32,
     #[doc = "Non-zero if `beta2` is its decay, and zero if `momentum` is."]
     pub decays_by_beta2: i32,
-    #[doc = "Its global shape. This and what follows are a parameter's only."]
+    #[doc = "Its global shape. Only muon_optimizer_get_state_info() fills in this and what follows."]
     pub shape: *const i64,
     #[doc = "The shape of this rank's part."]
     pub local_shape: *const i64,
@@ -1115,15 +1115,15 @@ pub struct muon_orthogonalize_desc {
     pub precision: muon_dtype,
     #[doc = "`[batch..., rows, columns]`; its shape is required."]
     pub input: *const muon_tensor,
-    #[doc = "The same shape. It may be the input itself."]
+    #[doc = "The same shape: the input itself, or apart from it."]
     pub output: *const muon_tensor,
-    #[doc = "Only the Newton-Schulz options count. NULL: the defaults."]
+    #[doc = "Only the Newton-Schulz options count, and not `balance_rows` or `renormalize`. NULL: the defaults."]
     pub group: *const muon_group_desc,
     #[doc = "On CUDA: the `cudaStream_t` to order the work on."]
     pub stream: *mut ::core::ffi::c_void,
-    #[doc = "Optional: the caller's scratch on the mesh's device, aligned to 256 bytes, and borrowed until the work is done. See muon_orthogonalize_workspace_bytes()."]
+    #[doc = "Optional: the caller's scratch on the mesh's device, aligned to 256 bytes, and borrowed until the work is done. See muon_orthogonalize_workspace_bytes(). Since 1.1."]
     pub workspace: *mut ::core::ffi::c_void,
-    #[doc = "The length of `workspace`."]
+    #[doc = "The length of `workspace`. Since 1.1."]
     pub workspace_bytes: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1253,7 +1253,7 @@ pub struct muon_optimizer_desc {
     pub flags: i32,
     #[doc = "Zero."]
     reserved: i32,
-    #[doc = "For MUON_PARAM_STOCHASTIC_ROUNDING."]
+    #[doc = "For MUON_PARAM_STOCHASTIC_ROUNDING. Since 1.1."]
     pub rounding_seed: i64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1314,7 +1314,7 @@ pub struct muon_optimizer_info {
     pub workspace_bytes: i64,
     #[doc = "This rank's state, whoever allocates it."]
     pub state_bytes: i64,
-    #[doc = "A step's Newton-Schulz and transfers, by the plan's cost model."]
+    #[doc = "A step's Newton-Schulz and transfers, by the plan's cost model. Since 1.1."]
     pub modelled_seconds: f64,
 }
 #[allow(clippy::unnecessary_operation, clippy::identity_op)]
@@ -1375,7 +1375,7 @@ pub struct muon_param_info {
     pub first_matrix: i32,
     #[doc = "Its matrices: 0 under a rule that has none."]
     pub num_matrices: i32,
-    #[doc = "Its state tensors: its algorithm's, and then any master weight."]
+    #[doc = "Its state tensors: its algorithm's, and then any master weight. Since 1.1."]
     pub num_states: i32,
     #[doc = "Zero."]
     reserved: i32,
@@ -1462,7 +1462,7 @@ const _: () = {
     ["Offset of field: muon_matrix_info::owner_rank"]
         [::core::mem::offset_of!(muon_matrix_info, owner_rank) - 44usize];
 };
-#[doc = "One rank's share of a step. Bytes are the matrix data that crosses the wire, not the guards' few numbers. A collective counts as a ring moves it."]
+#[doc = "One rank's share of a step. Bytes are the matrix data that it transfers, without the guards' few numbers. A collective is counted as the ring algorithm would move it."]
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 #[non_exhaustive]
@@ -1613,11 +1613,11 @@ pub const MUON_NONFINITE_IGNORE: muon_nonfinite_values = 2;
 pub type muon_nonfinite_values = i32;
 #[doc = "Buckets are handed over one by one with muon_step_submit(), and guarded one by one. Clipping and MUON_NONFINITE_SKIP_STEP need every gradient first, and are refused."]
 pub const MUON_STEP_EARLY: muon_step_flags = 1;
-#[doc = "On CUDA, alone or with NCCL: capture the step once, then replay it."]
+#[doc = "On CUDA, on one rank or with NCCL: capture the whole step, transfers included, and replay it."]
 pub const MUON_STEP_GRAPH: muon_step_flags = 2;
 #[doc = "On CUDA, outside a graph: time the phases. The CPU always does."]
 pub const MUON_STEP_TIMED: muon_step_flags = 4;
-#[doc = "On CUDA: never replay a graph, as a step otherwise does wherever that is safe."]
+#[doc = "On CUDA: never replay a graph. With neither this nor MUON_STEP_GRAPH, a step replays graphs wherever that is safe. Since 1.1."]
 pub const MUON_STEP_NO_GRAPH: muon_step_flags = 8;
 #[doc = "Bits of muon_step_desc::flags."]
 pub type muon_step_flags = i32;
@@ -1686,7 +1686,7 @@ pub const MUON_OUTCOME_PARTIAL_GRAD: muon_outcome_values = 2;
 pub const MUON_OUTCOME_NONFINITE: muon_outcome_values = 3;
 #[doc = "The step was skipped because of another parameter."]
 pub const MUON_OUTCOME_SKIPPED: muon_outcome_values = 4;
-#[doc = "Its gradient was finite, but its state or its weight might not have stayed so. It alone is skipped, and muon_optimizer_next_warning() gives the cause."]
+#[doc = "Its gradient was finite, but its state or its weight might not have stayed so. It alone is skipped, and muon_optimizer_next_warning() gives the cause. Since 1.1."]
 pub const MUON_OUTCOME_OVERFLOW: muon_outcome_values = 5;
 #[doc = "What a step did with a parameter. It is the same on every rank."]
 pub type muon_outcome_values = i32;
@@ -1733,7 +1733,7 @@ pub struct muon_step_stats {
     pub orthogonalize_seconds: f64,
     #[doc = "Weight updates, under every rule."]
     pub update_seconds: f64,
-    #[doc = "Parameters skipped with MUON_OUTCOME_OVERFLOW."]
+    #[doc = "Parameters skipped with MUON_OUTCOME_OVERFLOW. Since 1.1."]
     pub num_overflow: i32,
     #[doc = "Zero."]
     reserved: i32,
@@ -1864,7 +1864,7 @@ functions! {
         name: *const ::core::ffi::c_char,
         result: *mut *mut muon_mesh,
     ) -> muon_status;
-    #[doc = "The same ranks on other axes, such as an expert mesh beside a dense one. Local. The caller owns the result.\n\n`mesh`: The mesh whose ranks are rearranged.\n\n`axis_names`: The new axes' names.\n\n`axis_sizes`: Their sizes, whose product is the size of `mesh`.\n\n`axis_bandwidths`: As in muon_mesh_desc. NULL or 0: the lowest that `mesh` states.\n\n`num_axes`: The number of new axes.\n\n`ranks`: For each new rank, its number in `mesh`. NULL keeps the order.\n\n`result`: Receives the new mesh."]
+    #[doc = "The same ranks on other axes, such as an expert mesh beside a dense one. Local. The caller owns the result.\n\n`mesh`: The mesh whose ranks are rearranged.\n\n`axis_names`: The new axes' names.\n\n`axis_sizes`: Their sizes, whose product is the size of `mesh`.\n\n`axis_bandwidths`: As in muon_mesh_desc. NULL or 0: the lowest given for `mesh`, if any.\n\n`num_axes`: The number of new axes.\n\n`ranks`: For each new rank, its number in `mesh`. NULL keeps the order.\n\n`result`: Receives the new mesh."]
     pub fn muon_mesh_reshape(
         mesh: *const muon_mesh,
         axis_names: *const *const ::core::ffi::c_char,
@@ -1898,25 +1898,25 @@ functions! {
     pub fn muon_param_desc_init(desc: *mut muon_param_desc, size: usize) -> muon_status;
     #[doc = "Fills `size` bytes of `desc` with the defaults: Muon with lr 0.02, no decay, Nesterov EMA at 0.95, eps 0, five Jordan steps, and MUON_SCALE_SHAPE times 1. `beta2` is 0.999, `variance_eps` 1e-8 and `fraction` 0.25."]
     pub fn muon_group_desc_init(desc: *mut muon_group_desc, size: usize) -> muon_status;
-    #[doc = "Like muon_group_desc_init(), with the options of a muon_preset_values. `lr` is that library's default, or 0.001."]
+    #[doc = "Like muon_group_desc_init(), with the options of one of muon_preset_values. `lr` is 0.001 up to MUON_PRESET_ADAMW, and for most later presets that library's default."]
     pub fn muon_group_desc_init_preset(
         desc: *mut muon_group_desc,
         size: usize,
         preset: i32,
     ) -> muon_status;
-    #[doc = "Gives the rows of one of muon_table_values, for a host that runs Newton-Schulz itself.\n\n`desc`: Its `table`, `coefficients`, `ns_steps`, `safety_factor` and `norm_factor` count.\n\n`coefficients`: Receives a, b and c for each of its `ns_steps` steps.\n\n`count`: The length of `coefficients`: three times `ns_steps`."]
+    #[doc = "Gives the rows of one of muon_table_values, for a host that runs Newton-Schulz itself. MUON_TABLE_POLAR_SWITCH has none, and is refused. Since 1.1.\n\n`desc`: Its `table`, `coefficients`, `ns_steps`, `safety_factor` and `norm_factor` count.\n\n`coefficients`: Receives a, b and c for each of its `ns_steps` steps.\n\n`count`: The length of `coefficients`: three times `ns_steps`."]
     pub fn muon_group_get_coefficients(
         desc: *const muon_group_desc,
         coefficients: *mut f64,
         count: i32,
     ) -> muon_status;
-    #[doc = "Fills `size` bytes of `info` with zeros, and sets its size."]
+    #[doc = "Fills `size` bytes of `info` with zeros, and sets its size. Since 1.1."]
     pub fn muon_algorithm_info_init(info: *mut muon_algorithm_info, size: usize) -> muon_status;
-    #[doc = "Fills `size` bytes of `info` with zeros, and sets its size."]
+    #[doc = "Fills `size` bytes of `info` with zeros, and sets its size. Since 1.1."]
     pub fn muon_state_info_init(info: *mut muon_state_info, size: usize) -> muon_status;
-    #[doc = "Reads one of muon_algorithm_values."]
+    #[doc = "Reads one of muon_algorithm_values. Since 1.1."]
     pub fn muon_algorithm_get_info(algorithm: i32, info: *mut muon_algorithm_info) -> muon_status;
-    #[doc = "Reads an algorithm's state tensor number `index`."]
+    #[doc = "Reads an algorithm's state tensor number `index`. Since 1.1."]
     pub fn muon_algorithm_get_state_info(
         algorithm: i32,
         index: i32,
@@ -1932,7 +1932,7 @@ functions! {
         mesh: *mut muon_mesh,
         desc: *const muon_orthogonalize_desc,
     ) -> muon_status;
-    #[doc = "How much scratch muon_orthogonalize() needs. Local. The tensors' data may be NULL.\n\n`mesh`: Gives the device, and may be plan-only. NULL: the CPU.\n\n`desc`: The matrices and options.\n\n`bytes`: Receives the size."]
+    #[doc = "How much scratch muon_orthogonalize() needs. Local. The tensors' data may be NULL. Since 1.1.\n\n`mesh`: Gives the device, and may be plan-only. NULL: the CPU.\n\n`desc`: The matrices and options.\n\n`bytes`: Receives the size."]
     pub fn muon_orthogonalize_workspace_bytes(
         mesh: *const muon_mesh,
         desc: *const muon_orthogonalize_desc,
@@ -1959,7 +1959,7 @@ functions! {
         workspace: *mut ::core::ffi::c_void,
         bytes: i64,
     ) -> muon_status;
-    #[doc = "Points `tensor` at state that the library allocated, which is dense and lives as long as the optimizer. The caller may read or write it between steps. An empty shard gives NULL, and a parameter with MUON_PARAM_CALLER_STATE is refused. Local."]
+    #[doc = "Points `tensor` at state that the library allocated, which is dense and lives as long as the optimizer. Offloaded state is in host memory. The caller may read or write it between steps. An empty shard gives NULL, and a parameter with MUON_PARAM_CALLER_STATE is refused. Local."]
     pub fn muon_optimizer_get_state(
         optimizer: *mut muon_optimizer,
         param: i32,
@@ -1978,7 +1978,7 @@ functions! {
         counts: *const i64,
         num_params: i32,
     ) -> muon_status;
-    #[doc = "Takes the oldest warning that has not been taken: of options or state that cannot work, of steps that are skipped again and again, or of updates that a 16-bit weight rounds away. Each also goes to the log, and the latest 64 are kept. Local. It never waits for a step, so on CUDA a step's warnings come once it has run; those of the caller's graph, after muon_optimizer_prepare_graph().\n\n`optimizer`: The optimizer.\n\n`message`: Receives NULL if there is none, or text that is valid until the next such call."]
+    #[doc = "Takes the oldest warning that has not been taken: of options or state that cannot work, of steps that are skipped again and again, or of updates that a 16-bit weight rounds away. Each also goes to the log, and the latest 64 are kept. Local. It never waits for a step, so on CUDA a step's warnings come once it has run; those of the caller's graph, after muon_optimizer_prepare_graph(). Since 1.1.\n\n`optimizer`: The optimizer.\n\n`message`: Receives NULL if there is none, or text that is valid until the next such call."]
     pub fn muon_optimizer_next_warning(
         optimizer: *mut muon_optimizer,
         message: *mut *const ::core::ffi::c_char,
@@ -2004,7 +2004,7 @@ functions! {
         param: i32,
         info: *mut muon_param_info,
     ) -> muon_status;
-    #[doc = "Reads a parameter's state tensor number `index`."]
+    #[doc = "Reads a parameter's state tensor number `index`. Since 1.1."]
     pub fn muon_optimizer_get_state_info(
         optimizer: *const muon_optimizer,
         param: i32,
