@@ -250,6 +250,13 @@ def test_bad_options_are_refused_with_the_cause(config, command, words, status, 
     assert cause in command("plan", config(), *words, status=status)
 
 
+def test_a_tilde_is_a_home_folder_only_if_there_is_one(config, plan, command, monkeypatch):
+    path = config()
+    monkeypatch.setenv("HOME", str(path.parent))
+    assert routes(plan("~/config.json")) == routes(plan(path))
+    assert "no such file" in command("plan", "~no-such-user/config.json", status=1)
+
+
 def test_a_missing_package_names_its_extra(config, command, monkeypatch):
     path = config()
     monkeypatch.setitem(sys.modules, "transformers", None)

@@ -57,10 +57,10 @@ def build(content: dict[str, Any], where: str) -> tuple[str, Any]:
 
 
 def heads_of(model: Any) -> Heads | None:
-    """Those of its language model. Safetensors files have no config to give them."""
+    """The attention heads of its language model, if it has a config that gives them."""
 
     def count(name: str) -> int:
-        # Nor has a config one answer if its layers differ, or if it has several language models.
+        # A config raises if its layers differ, or if it has several language models.
         with contextlib.suppress(Exception):
             return max(int(getattr(model.config.get_text_config(decoder=True), name)), 0)
         return 0

@@ -22,7 +22,11 @@ def require(module: str, extra: str, purpose: str) -> Any:
 
 def summary(error: BaseException) -> str:
     """Another library's message, on one short line."""
-    return shorten(" ".join(str(error).split()) or type(error).__name__)
+    return shorten(one_line(error))
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def shorten(text: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -51,7 +52,8 @@ def read(arguments: Sequence[str], adamw: Sequence[str], split_fused: str | None
 
 def _build(arguments: Sequence[str]) -> tuple[str, Any]:
     """The source, and a torch module on the meta device."""
-    paths = [Path(argument).expanduser() for argument in arguments]
+    # Unlike Path's method, this leaves a `~name` that is no user's as it is, as a shell does.
+    paths = [Path(os.path.expanduser(argument)) for argument in arguments]
     first = paths[0]
     looks_local = first.suffix.lower() in (".json", ".safetensors", *_OTHER_FORMATS)
     if (

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +9,7 @@ import numpy as np
 
 from . import text
 from .errors import InputError, require
-
-Json = Mapping[str, Any]
+from .text import Json
 
 _FORMATS = (".png", ".svg", ".pdf")
 _MAX_LANES = 16

@@ -10,7 +10,8 @@ import numpy as np
 from ... import Group
 from . import reference
 
-# The accuracy contract. In fp16 the limit is the error of the bf16 standard form on the same input.
+# The fp32 bound of docs/accuracy.md.
+# In fp16 the limit is the error of the bf16 standard form on the same input.
 FP32_LIMIT = 1e-3
 
 # Singular values by their number, from 1. Real gradients are this ill-conditioned.

@@ -8,7 +8,7 @@ from datetime import timedelta
 from typing import Any, TypeVar
 
 from ... import Mesh
-from ..errors import InputError, require, summary
+from ..errors import InputError, one_line, require, summary
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Job:
         try:
             result = work()
         except Exception as error:  # A broken installation can raise anything.
-            failure = " ".join(str(error).split()) or type(error).__name__
+            failure = one_line(error)
         for rank, message in enumerate(self.gather(failure)):
             if message is not None:
                 raise CheckError(f"rank {rank}: {message}" if self.size > 1 else message)
