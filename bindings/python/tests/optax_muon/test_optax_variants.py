@@ -51,6 +51,13 @@ def test_a_mesh_gives_the_bits_of_one_device(kind):
     assert history[-1]["dense"].sharding.is_equivalent_to(shardings["dense"], 2)
 
 
+def test_plain_muons_state_is_refused_with_the_cause():
+    params = random_tree(0, {"w": (4, 6)})
+    state = optax.contrib.muon(0.02).init(params)
+    with pytest.raises(ValueError, match="normuon_beta2 is set, but the state is plain Muon's"):
+        muon(0.02, normuon_beta2=0.9).update(params, state, params)
+
+
 def test_cautious_decay_spares_adamws_weights_that_grow():
     params, grads = np.array([2.0, 2.0, -2.0], np.float32), np.array([1, -1, -1], np.float32)
     transform = muon(0.1, adam_weight_decay=0.5, nesterov=False, cautious_weight_decay=True)

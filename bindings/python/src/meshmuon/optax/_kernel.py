@@ -32,8 +32,8 @@ def is_traced(value: Any) -> bool:
 class NewtonSchulz:
     """Orthogonalises the matrices in an array's last two axes.
 
-    It goes through `rows` `steps` times. `steps` and `eps` may
-    be traced, as they are under `optax.inject_hyperparams`.
+    It goes through `rows` `steps` times. `steps` and `eps` may be traced, as they are under
+    `optax.inject_hyperparams`.
     """
 
     rows: Rows

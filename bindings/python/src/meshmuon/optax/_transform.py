@@ -203,6 +203,11 @@ def _by_neuron(
         return NorMuonState(count, momentum, table, variances)
 
     def update(grads: Any, state: Any, params: Any, stored: Any) -> tuple[Any, NorMuonState]:
+        if not hasattr(state, "nu"):
+            raise ValueError(
+                "normuon_beta2 is set, but the state is plain Muon's and has no variance for the "
+                "neurons; make the state with this optimizer's init, or leave normuon_beta2 out"
+            )
         results, state = inner.update(grads, state, params, stored=stored)
         leaves, structure = jax.tree.flatten(results)
         each = zip(leaves, jax.tree.leaves(state.nu), layouts(results), strict=True)
