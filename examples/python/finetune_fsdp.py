@@ -30,6 +30,15 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def deal(tokens: torch.Tensor, ranks: int, batch: int, length: int) -> list[torch.Tensor]:
+    """Each rank's sequences: a batch to hold out, and at least one sequence to train on."""
+    needed = ranks * (batch + 1) * length
+    if len(tokens) < needed:
+        raise SystemExit(f"the text has {len(tokens)} tokens, but needs at least {needed}")
+    sequences = tokens.unfold(0, length, length)
+    return list(sequences[torch.randperm(len(sequences))].tensor_split(ranks))
+
+
 def loss_on(model: torch.nn.Module, batch: torch.Tensor) -> torch.Tensor:
     return model(input_ids=batch, labels=batch, use_cache=False).loss
 
@@ -55,12 +64,10 @@ def main() -> None:
     torch.manual_seed(0)
 
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    tokens = torch.tensor(tokenizer(arguments.text.read_text(), verbose=False).input_ids)
-    sequences = tokens.unfold(0, arguments.length, arguments.length)
-    ours = sequences[torch.randperm(len(sequences))].tensor_split(mesh.size())[dist.get_rank()]
-    held_out, *batches = ours.to(device).split(arguments.batch)
-    if not batches:
-        raise SystemExit(f"{arguments.text} is too short to give each rank two batches")
+    text = arguments.text.read_text(encoding="utf-8")
+    tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
+    shares = deal(tokens, mesh.size(), arguments.batch, arguments.length)
+    held_out, *batches = shares[dist.get_rank()].to(device).split(arguments.batch)
 
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32)
     for block in [m for m in model.modules() if type(m).__name__ in model._no_split_modules]:
