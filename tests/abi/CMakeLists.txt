@@ -19,6 +19,9 @@ target_include_directories(abi_client_1_0 PRIVATE version-1.0)
 target_link_libraries(abi_client_1_0 PRIVATE $<LINK_ONLY:muon> m Threads::Threads)
 add_test(NAME abi.client_1_0 COMMAND abi_client_1_0 "${CMAKE_CURRENT_BINARY_DIR}/checkpoint")
 set_tests_properties(abi.dlopen abi.static abi.client_1_0 PROPERTIES TIMEOUT 120 LABELS native)
+muon_label_if_quick(abi.dlopen abi_dlopen_client)
+muon_label_if_quick(abi.static abi_static_client)
+muon_label_if_quick(abi.client_1_0 abi_client_1_0)
 
 muon_add_gtest(abi_struct_growth SOURCES struct_growth_test.cpp LIBRARIES muon_static)
 

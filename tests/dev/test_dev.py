@@ -105,6 +105,21 @@ class Dev(unittest.TestCase):
         self.assertEqual(result.returncode, 1)
         self.assertIn("the julia environment is required", result.stderr)
 
+    def test_the_quick_run_installs_only_its_own_tools(self):
+        self.add_installer()
+        shutil.copytree(ROOT / "env", self.root / "env", dirs_exist_ok=True)
+        result = self.dev("test", "--quick")
+        self.assertEqual(self.installs(), [str(self.root / ".dev" / "quick" / "core")])
+        self.assertIn("CMake is not installed", result.stderr)
+
+    def test_the_quick_run_has_the_tools_of_the_whole_run(self):
+        quick, main = (
+            {line for line in (ROOT / "env" / name).read_text().splitlines() if "=" in line}
+            for name in ("quick/core.yml", "main.yml")
+        )
+        self.assertTrue(quick)
+        self.assertLess(quick, main)
+
     def test_help_describes_every_command(self):
         lines = self.dev("help").stdout.splitlines()
         for script in (self.root / "tools" / "dev").glob("*.sh"):

@@ -21,4 +21,5 @@ foreach(folder IN LISTS folders)
   # pytest's status is 5 when a missing package leaves it no test to run.
   set_tests_properties(python_${folder} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 1800
                        LABELS python SKIP_RETURN_CODE 5)
+  muon_label_if_quick(python_${folder} muon_python)
 endforeach()

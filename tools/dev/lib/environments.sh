@@ -81,7 +81,7 @@ activate_environment() {
   local name="$1" prefix="$DEV_HOME/$1"
   set_variable "MUON_ENV_$(tr '[:lower:]' '[:upper:]' <<<"${name##*/}")" "$prefix"
   case "$name" in
-    main)
+    main | quick/core)
       add_path PATH front "$prefix/bin"
       add_path CMAKE_PREFIX_PATH back "$prefix"
       set_variable MPICH_CC "${CC:-cc}"
@@ -128,7 +128,7 @@ use_environments() {
   done
 }
 
-# Every environment of env/ but those in env/release/, or those named in MUON_ENVS.
+# Every environment of env/ but those in its folders, or those named in MUON_ENVS.
 use_all_environments() {
   local names=() file
   if [[ -n "${MUON_ENVS+set}" ]]; then
