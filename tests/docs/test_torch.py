@@ -6,7 +6,7 @@ import io
 import unittest
 
 import torch
-from pages import Page, losses
+from pages import Page
 
 MIGRATION = Page.read("docs/migration.md")
 QUINTIC = (
@@ -50,10 +50,19 @@ class Manual(unittest.TestCase):
         self.assertLess((actual - expected).norm() / expected.norm(), tolerance)
 
     def test_the_readmes_model_learns(self):
+        nn = torch.nn
+        model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 64), nn.Linear(64, 1))
         with contextlib.redirect_stdout(io.StringIO()) as output:
-            Page.read("README.md").run("PyTorch")
-        first, *_, last = losses(output.getvalue())
-        self.assertLess(last, first / 20)
+            optimizer = Page.read("README.md").run("PyTorch", model=model)["optimizer"]
+        self.assertRegex(output.getvalue(), r"2\.weight.*muon")
+        x = torch.randn(256, 16)
+        losses = []
+        for _ in range(1000):
+            losses.append(nn.functional.mse_loss(model(x), x[:, :1]))
+            optimizer.zero_grad()
+            losses[-1].backward()
+            optimizer.step()
+        self.assertLess(losses[-1], losses[0] / 20)
 
     def test_a_run_goes_on_from_torch(self):
         old = copy_of(torch.randn(24, 16))
