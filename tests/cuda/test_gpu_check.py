@@ -1,5 +1,6 @@
 """The parts of `./dev gpu-check` that need no GPU. `./dev gpu-check --device cpu` runs the rest."""
 
+import fnmatch
 import json
 import os
 import re
@@ -13,8 +14,8 @@ from pathlib import Path
 
 import pytest
 
-TOOLS = Path(__file__).parents[2] / "tools" / "gpu-check"
-sys.path.insert(0, str(TOOLS))
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT / "tools" / "gpu-check"))
 
 import building  # noqa: E402
 import checks  # noqa: E402
@@ -71,7 +72,7 @@ def test_checks_go_on_after_any_failure_and_none_passes_without_proof(tmp_path):
 
 
 def test_a_missed_goal_and_a_broken_peer_are_no_faults(tmp_path):
-    timing = {"mode": "eager", "peer": "p", "goal": 1.6, "ours_ms": 4, "host_ms": 1, "peer_ms": 5}
+    timing = {"mode": "step", "peer": "p", "goal": 1.6, "ours_ms": 4, "host_ms": 1, "peer_ms": 5}
     slow = shell("slow", f"echo 'TIMING {json.dumps(timing)}'")
     runner = runner_in(tmp_path)
     runner.run([slow, shell("peer", "echo broken; false", about_peer=True)])
@@ -124,6 +125,24 @@ def test_the_limits_fit_the_deadline_and_the_timings_come_early_and_alone():
         *checks.FAMILIES["timing"],
         "xla",
     }
+
+
+def test_every_test_and_program_that_a_check_names_exists():
+    """Otherwise a renamed one would be missed only on a GPU, or not at all."""
+    sources = [*ROOT.glob("tests/conformance/*.cpp"), *ROOT.glob("tests/cuda/*.cpp")]
+    declared = re.findall(
+        r"^TEST(?:_F)?\((\w+), (\w+)", "".join(map(Path.read_text, sources)), re.M
+    )
+    tests = list(map(".".join, declared))
+    commands = [c for each in H100.rounds() for check in each.checks for c in check.commands]
+    words = [str(word) for command in commands for word in command.words]
+    filters = [word.partition("=")[2] for word in words if word.startswith("--gtest_filter=")]
+    patterns = re.findall(r"[^:-]+", ":".join([*filters, checks.SANITIZED_TESTS]))
+    assert filters and [each for each in patterns if not fnmatch.filter(tests, each)] == []
+    scripts = [ROOT / word for word in words if word.endswith(".py")]
+    assert scripts and [script for script in scripts if not script.exists()] == []
+    suites = [script for script in scripts if script.name.startswith("test_")]
+    assert suites and all("pytest.mark.gpu" in suite.read_text() for suite in suites)
 
 
 @pytest.mark.parametrize(("gpus", "hosts", "indices"), [(["90"], 2, 1), (["90"] * 2, 1, 2)])

@@ -14,6 +14,7 @@ from judges import judge_gtest, judge_program, judge_pytest, judge_sanitizer
 from runner import Check, Command, Round
 
 PROGRAMS = Path(__file__).with_name("programs")
+PYTORCH_TESTS = "bindings/python/tests/pytorch"
 GRAPH_TESTS = "Graphs.*"
 SEVERAL_RANK_TESTS = "RandomLayouts.*:DataParallel.*:Collectives.*:Strategies.*:Buckets.*"
 ACCURACY_TESTS = "Accuracy.*"
@@ -66,6 +67,11 @@ class Checks:
     def program(self, name: str, script: str, *arguments: str, **settings: str) -> Check:
         words = (str(PROGRAMS / f"{script}.py"), *arguments, f"--device={self.device}")
         return Check(name, [self.python(*words, **settings)], judge_program)
+
+    def pytest(self, name: str, file: str) -> Check:
+        options = ("-q", "-p", "no:cacheprovider", "-m", "gpu")
+        command = self.python("-m", "pytest", *options, f"{PYTORCH_TESTS}/{file}", **LOOPBACK)
+        return Check(name, [command], judge_pytest)
 
     def gtest(self, name: str, program: str, tests: str, **settings: str) -> Check:
         # These don't import the package, which tells the plugins of the wheels' cuBLASLt and NCCL.
@@ -132,8 +138,6 @@ class Checks:
         the_rest = f"-{GRAPH_TESTS}:{SEVERAL_RANK_TESTS}:{ACCURACY_TESTS}:{RULE_TESTS}"
         pair = {"MUON_TEST_RANKS": "pair", "MUON_TEST_FOLDER": self.meeting_folder}
         nccl = self.gtest("nccl", steps, PAIR_TESTS, MUON_TEST_SCENARIOS="4", **pair)
-        pytest = ("-m", "pytest", "-q", "-p", "no:cacheprovider")
-        pytorch = self.python(*pytest, "bindings/python/tests/pytorch/test_gpu.py")
         segments = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
         timed = {"MUON_CUDA_HOPPER": "timed"}
 
@@ -146,7 +150,7 @@ class Checks:
             self.program("accuracy", "accuracy"),
             self.program("gpt2", "gpt2"),
             self.program("xla", "xla_handler"),
-            Check("pytorch", [pytorch], judge_pytest),
+            self.pytest("pytorch", "test_gpu.py"),
             self.gtest("conformance", steps, the_rest, MUON_TEST_FULL_SIZE="1"),
             # Each spends most of its time on one core, in the fp64 reference.
             self.gtest("conformance-accuracy", steps, ACCURACY_TESTS, MUON_TEST_FULL_SIZE="1"),
@@ -159,6 +163,7 @@ class Checks:
             self.on_ranks(self.program("fsdp-1", "fsdp"), 1),
             self.on_ranks(self.program("fsdp-2", "fsdp", **segments), 2),
             self.on_ranks(self.self_check("check-2"), 2),
+            self.pytest("pytorch-2", "test_distributed.py"),
         ]
         return [
             Round(20, cheapest),

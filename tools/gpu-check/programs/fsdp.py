@@ -18,6 +18,13 @@ from meshmuon.torch import Muon
 SIDES = [(256, 1027), (1027, 256), (256, 256), (256, 256), (512, 129), (129, 67)]
 LR, MOMENTUM = 0.02, 0.95
 LIMITS = {torch.float32: 1e-3, torch.float16: 2e-2}
+# The simplest comes first, so that a failure tells a fault of the graphs from any other.
+GPU_RUNS = [
+    (torch.float32, "no graph"),
+    (torch.float32, "default"),
+    (torch.float16, "default"),
+    (torch.float16, "whole graph"),
+]
 
 
 def whole(tensor: torch.Tensor | None) -> torch.Tensor:
@@ -25,7 +32,7 @@ def whole(tensor: torch.Tensor | None) -> torch.Tensor:
     return tensor.full_tensor().detach().double()
 
 
-def worst_error(mesh: DeviceMesh, precision: torch.dtype, graph: bool) -> float:
+def worst_error(mesh: DeviceMesh, precision: torch.dtype, graphs: str) -> float:
     torch.manual_seed(0)
     layers = [torch.nn.Linear(*sides, bias=False, device=mesh.device_type) for sides in SIDES]
     for layer in layers:
@@ -33,7 +40,14 @@ def worst_error(mesh: DeviceMesh, precision: torch.dtype, graph: bool) -> float:
     params = [layer.weight for layer in layers]
     # Small buckets, so that transfers and products overlap.
     optimizer = Muon(
-        params, LR, 0, MOMENTUM, precision=precision, cuda_graph=graph, bucket_bytes=1 << 18
+        params,
+        LR,
+        0,
+        MOMENTUM,
+        precision=precision,
+        cuda_graph=graphs == "whole graph",
+        no_cuda_graph=graphs == "no graph",
+        bucket_bytes=1 << 18,
     )
 
     torch.manual_seed(1 + dist.get_rank())
@@ -70,11 +84,11 @@ def main() -> None:
     meshes = {"FSDP": init_device_mesh(device, (size,))}
     if size > 1:
         meshes["HSDP"] = init_device_mesh(device, (size, 1), mesh_dim_names=("replicate", "shard"))
-    runs = [(torch.float32, False), (torch.float16, False)] + [(torch.float16, True)] * on_gpu
+    runs = [(precision, graphs) for precision, graphs in GPU_RUNS if on_gpu or graphs == "default"]
     for name, mesh in meshes.items():
-        for precision, graph in runs:
-            found = worst_error(mesh, precision, graph)
-            case = f"{name}, {precision}, {'graph' if graph else 'eager'}: off by {found:.1e}"
+        for precision, graphs in runs:
+            found = worst_error(mesh, precision, graphs)
+            case = f"{name}, {precision}, {graphs}: off by {found:.1e}"
             print(case)
             if found > LIMITS[precision]:
                 sys.exit(f"Failed: {case}")

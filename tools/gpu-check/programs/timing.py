@@ -116,6 +116,7 @@ def compare(
 ) -> float:
     """Prints a line for each peer, and returns our update's error."""
     steps = {"MeshMuon": ours, **peers}
+    ours()  # From its second step on it replays a graph, and that is what is timed.
     errors = {"MeshMuon": model.error_of(ours, iteration)}
     errors |= {name: model.error_of(step, newton_schulz) for name, step in peers.items()}
     for name, found in errors.items():
