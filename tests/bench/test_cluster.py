@@ -85,7 +85,7 @@ def test_a_cap_of_twice_the_minimum_costs_at_most_half_again(job):
     assert job.seconds(max_workspace_bytes=2 * job.least_workspace()) <= 1.5 * job.seconds()
 
 
-def test_the_headline_layout_takes_under_50_ms():
+def test_8b_under_hsdp_on_4096_gpus_is_modelled_at_under_50_ms():
     assert Job(LLAMA_8B, 512, 8).seconds() < 0.050
 
 

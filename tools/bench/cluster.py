@@ -50,9 +50,13 @@ class Job:
     shard: int = 1
     tp: int = 1
 
+    @property
+    def axes(self) -> dict[str, int]:
+        return {"replicate": self.replicate, "shard": self.shard, "tp": self.tp}
+
     def mesh(self) -> Mesh:
         return Mesh.plan_only(
-            {"replicate": self.replicate, "shard": self.shard, "tp": self.tp},
+            self.axes,
             device="cuda",
             ranks_per_node=RANKS_PER_NODE,
             intra_node_bandwidth=300e9,
@@ -86,8 +90,7 @@ class Job:
         raise AssertionError("a workspace of one byte was accepted")
 
     def __str__(self) -> str:
-        axes = {"replicate": self.replicate, "shard": self.shard, "tp": self.tp}
-        return ",".join(f"{name}={size}" for name, size in axes.items() if size > 1)
+        return ",".join(f"{name}={size}" for name, size in self.axes.items() if size > 1)
 
 
 def most_traffic(plan: dict[str, Any]) -> int:

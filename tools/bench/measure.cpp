@@ -254,10 +254,8 @@ class Rank {
     check(muon_bucket_unshard(bucket.get(), &desc, &request));
     check(muon_request_wait(Handle<muon_request>(request).get()));
 
-    // A parameter with very many matrices may be in several buckets, and counts in its own.
     uint64_t sum = 0;
     for (int32_t place = 0; place < info.num_params; ++place) {
-      if (param_info(info.params[place]).bucket != info.index) continue;
       uint64_t hash = info.params[place];
       for (const float value : wholes[place].read())
         hash = mix(hash + std::bit_cast<uint32_t>(value));

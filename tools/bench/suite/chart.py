@@ -7,9 +7,9 @@ from pathlib import Path
 from .figures import Figure
 
 TITLES = {
-    "gpt2-block": "gpt2-block",
-    "small-many": "small-many",
-    "fsdp": "4 × gpt2-block under FSDP, one core to a process",
+    "gpt2-block": "One GPT-2 block",
+    "small-many": "512 small matrices",
+    "fsdp": "Four GPT-2 blocks under FSDP, one core to a process",
 }
 OURS_COLOUR = "#1f6feb"
 PEER_COLOUR = "#aab2bd"

@@ -99,7 +99,7 @@ def main(rendezvous: str, rounds: int) -> None:
     steps: dict[str, Step] = {ALONE: alone.step if alone else lambda: None}
     steps |= {name: contender.step for name, contender in contenders.items()}
 
-    # There is no warm-up, for these steps are long: the median passes over a slow first one.
+    # There is no warm-up, for these steps are long: the median ignores a slow first one.
     seconds = alternate(steps, rounds, _timed_together)
     require_equal(contenders, shard.weights)
     if alone:

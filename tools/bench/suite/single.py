@@ -22,9 +22,9 @@ TORCH_MUON = "torch.optim.Muon, bf16"
 SGEMM_SIDE = 2048
 
 
-def _beside_peers(model: Model, ours: Ours, rounds: int) -> dict[str, float]:
+def _beside_peers(model: Model, threads: int, rounds: int) -> dict[str, float]:
     contenders: dict[str, Contender] = {
-        OURS: ours,
+        OURS: Ours(model, meshmuon.Mesh(num_threads=threads)),
         STANDARD: peers.Batched(model, peers.standard),
         DENSE_GRAM: peers.Batched(model, peers.dense_gram),
         "jitted optax, fp32": peers.Optax(model),
@@ -62,22 +62,20 @@ def _speedups(
 
 def gpt2_block(threads: int, rounds: int) -> list[Figure]:
     """A whole step on a GPT-2 block's four matrices, beside the peers."""
-    model = Model.random(GPT2_BLOCK)
-    seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
+    seconds = _beside_peers(Model.random(GPT2_BLOCK), threads, rounds)
     return times(seconds) + _speedups(seconds, standard=2.6, gram=1.65)
 
 
 def gpt2_real(threads: int, rounds: int) -> list[Figure]:
     """`gpt2-block` on a real model's gradients. It downloads the model."""
     model = Model(Model.random(GPT2_BLOCK).weights, real_gradients(1)[0])
-    seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
+    seconds = _beside_peers(model, threads, rounds)
     return times(seconds) + _speedups(seconds)
 
 
 def small_many(threads: int, rounds: int) -> list[Figure]:
     """A whole step on 512 small matrices, beside the batched peers."""
-    model = Model.random(SMALL_MANY)
-    seconds = _beside_peers(model, Ours(model, meshmuon.Mesh(num_threads=threads)), rounds)
+    seconds = _beside_peers(Model.random(SMALL_MANY), threads, rounds)
     return times(seconds) + _speedups(seconds, fastest=1.8)
 
 
@@ -117,7 +115,6 @@ def rate(threads: int, rounds: int) -> list[Figure]:
     for name, value in seconds.items():
         sgemm = 2 * SGEMM_SIDE**3 / value / 1e9
         figures.append(Figure(f"sgemm of side {SGEMM_SIDE} in {name}", sgemm, "GFLOP/s"))
-        figures.append(Figure(f"  Newton-Schulz's share of {name}'s", 100 * own / sgemm, "%"))
     best = 2 * SGEMM_SIDE**3 / min(seconds.values()) / 1e9
     return [
         *figures,
