@@ -28,7 +28,7 @@ enum {
   ITERATION_COUNT = sizeof ITERATIONS / sizeof ITERATIONS[0]
 };
 
-// Each rate is the best of a sweep; examples/c/README.md has the method and the results.
+// Each rate is near the best of a sweep; examples/c/README.md has the method and the results.
 static const Options DEFAULTS = {.replicas = 2,
                                  .shards = 2,
                                  .placement = MUON_PLACEMENT_SHARD,
