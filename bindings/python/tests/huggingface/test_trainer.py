@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import require, require_trainer, torchrun
+from support.checks import shared_job
 
 transformers = require_trainer()
 torch, accelerate, _ = map(require, ("torch", "accelerate", "peft"))
@@ -25,22 +26,12 @@ ON_TWO = [
     "fsdp1",
 ]
 
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    """The job's folder, and its output."""
-    folder = tmp_path_factory.mktemp("ranks")
-    try:
-        return folder, torchrun(2, Path(checks.__file__), folder, *ON_TWO)
-    except AssertionError as failure:
-        return folder, str(failure)
+two_ranks = shared_job(torchrun, 2, Path(checks.__file__), ON_TWO)
 
 
 @pytest.mark.parametrize("check", ON_TWO)
 def test_two_ranks_follow_fp64(two_ranks, check):
-    folder, output = two_ranks
-    assert len(list(folder.glob(f"{check}.*.passed"))) == 2, output
-    print(*{line for line in output.splitlines() if line.startswith(f"{check}:")})
+    two_ranks.assert_passed(check)
 
 
 def test_one_process_follows_fp64_and_resumes(tmp_path):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import require, torchrun
+from support.checks import shared_job
 
 require("torch", load=False)
 
@@ -30,32 +31,21 @@ ON_FOUR = [
     "save_variants",
 ]
 
-
-@pytest.fixture(scope="module")
-def four_ranks(tmp_path_factory):
-    """The job's folder, and its failure if any."""
-    folder = tmp_path_factory.mktemp("ranks")
-    try:
-        torchrun(4, SCRIPT, folder, *ON_FOUR)
-    except AssertionError as failure:
-        return folder, str(failure)
-    return folder, ""
+four_ranks = shared_job(torchrun, 4, SCRIPT, ON_FOUR)
 
 
 @pytest.mark.parametrize("check", ON_FOUR)
 def test_four_gloo_ranks_give_the_bits_of_one_process(four_ranks, check):
-    folder, failure = four_ranks
-    assert len(list(folder.glob(f"{check}.*.passed"))) == 4, failure
+    four_ranks.assert_passed(check)
 
 
 def test_the_job_exits_cleanly_with_its_optimizers_alive(four_ranks):
-    assert not four_ranks[1], four_ranks[1]
+    assert four_ranks.exited_cleanly, four_ranks.output
 
 
 def test_a_distributed_checkpoint_from_four_ranks_resumes_on_two(four_ranks):
-    folder, _ = four_ranks
-    torchrun(2, SCRIPT, folder, "resume", "resume_variants")
-    assert len(list(folder.glob("resume*.passed"))) == 4
+    torchrun(2, SCRIPT, four_ranks.folder, "resume", "resume_variants")
+    assert len(list(four_ranks.folder.glob("resume*.passed"))) == 4
 
 
 @pytest.mark.gpu

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import require
-from support.checks import Job, checks_in
+from support.checks import Job, checks_in, forking, shared_job
 
 require("torch", load=False)
 require("transformers", load=False)
@@ -12,10 +12,7 @@ require("transformers", load=False)
 SCRIPT = Path(__file__).with_name("fsdp1_ranks.py")
 *ON_TWO, ON_FOUR = checks_in(SCRIPT)
 
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    return Job(2, SCRIPT, tmp_path_factory.mktemp("fsdp1"), ON_TWO)
+two_ranks = shared_job(forking, 2, SCRIPT, ON_TWO)
 
 
 @pytest.mark.parametrize("check", ON_TWO)
@@ -24,4 +21,4 @@ def test_on_two_ranks(two_ranks, check):
 
 
 def test_hybrid_sharding_on_four_ranks_resumes_from_two(two_ranks):
-    Job(4, SCRIPT, two_ranks.folder, [ON_FOUR]).assert_passed(ON_FOUR)
+    Job(forking, 4, SCRIPT, two_ranks.folder, [ON_FOUR]).assert_passed(ON_FOUR)

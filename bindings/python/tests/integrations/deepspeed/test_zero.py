@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import child_environment, python, require
-from support.checks import Job, checks_in
+from support.checks import Job, checks_in, forking, shared_job
 
 require("deepspeed", load=False)
 
@@ -16,10 +16,7 @@ OPTIONS = {
     "timeout": 1200,
 }
 
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    return Job(2, SCRIPT, tmp_path_factory.mktemp("zero"), ON_TWO, **OPTIONS)
+two_ranks = shared_job(forking, 2, SCRIPT, ON_TWO, **OPTIONS)
 
 
 @pytest.mark.parametrize("check", ON_TWO)
@@ -34,4 +31,4 @@ def test_a_universal_checkpoint_from_two_ranks_resumes_on_three(two_ranks):
         workers = ["--num_extract_workers", 1, "--num_merge_workers", 1]
         tool = "deepspeed.checkpoint.ds_to_universal"
         python("-m", tool, *paths, *workers, "--inject_missing_state", **OPTIONS)
-    Job(3, SCRIPT, two_ranks.folder, [ON_THREE], **OPTIONS).assert_passed(ON_THREE)
+    Job(forking, 3, SCRIPT, two_ranks.folder, [ON_THREE], **OPTIONS).assert_passed(ON_THREE)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import require, torchrun
+from support.checks import Job, shared_job
 
 require("torchtitan", load=False)
 
@@ -24,28 +25,15 @@ ON_TWO = [
     "the_command",
 ]
 
-
-def show_errors(output, check):
-    print(*sorted({line for line in output.splitlines() if line.startswith(check)}), sep="\n")
-
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    """The job's folder, and its output."""
-    folder = tmp_path_factory.mktemp("ranks")
-    try:
-        return folder, torchrun(2, SCRIPT, folder, *ON_TWO, timeout=1200)
-    except AssertionError as failure:
-        return folder, str(failure)
+two_ranks = shared_job(torchrun, 2, SCRIPT, ON_TWO, timeout=1200)
 
 
 @pytest.mark.parametrize("check", ON_TWO)
 def test_two_ranks(two_ranks, check):
-    folder, output = two_ranks
-    assert len(list(folder.glob(f"{check}.*.passed"))) == 2, output
-    show_errors(output, f"{check}:")
+    two_ranks.assert_passed(check)
 
 
 def test_four_ranks_on_two_axes(tmp_path):
-    show_errors(torchrun(4, SCRIPT, tmp_path, "four_ranks", timeout=1200), "four_ranks")
-    assert len(list(tmp_path.glob("*.passed"))) == 4
+    job = Job(torchrun, 4, SCRIPT, tmp_path, ["four_ranks"], timeout=1200)
+    job.assert_passed("four_ranks")
+    assert job.exited_cleanly, job.output
