@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import on_threads, python, require
+from support import on_threads, python, require, require_mpi
 from support.queues import pair
 from support.reference import random
 
@@ -54,18 +54,26 @@ def test_a_python_transport_gives_the_bits_of_threads_and_is_released():
     assert lent() is None
 
 
-@pytest.mark.parametrize("fault", [OSError("the cable is cut"), SystemExit("the cable is cut")])
-def test_a_callback_that_raises_fails_every_rank(fault):
+def test_a_callback_that_raises_fails_every_rank():
     transports, optimizers = pair(create, timeout=3)
-    transports[1].fault = fault
+    transports[1].fault = OSError("the cable is cut")
     with ThreadPoolExecutor(2) as pool:
         peer, faulty = (pool.submit(optimizer.step, *shards()) for optimizer in optimizers)
-    with pytest.raises(meshmuon.TransportError, match=f"{type(fault).__name__}: the cable is cut"):
+    with pytest.raises(meshmuon.TransportError, match="OSError: the cable is cut"):
         faulty.result()
     with pytest.raises(TimeoutError):
         peer.result()
     with pytest.raises(meshmuon.MuonError, match="the cable is cut"):
         optimizers[1].step(*shards())
+
+
+def test_a_callback_that_exits_fails_the_step_and_spares_the_process():
+    transports, (first, _second) = pair(create)
+    transports[0].fault = SystemExit("the cable is cut")
+    with pytest.raises(meshmuon.TransportError, match="SystemExit: the cable is cut"):
+        first.step(*shards())
+    with pytest.raises(meshmuon.MuonError, match="the cable is cut"):
+        first.step(*shards())
 
 
 def test_ctrl_c_ends_a_wait_that_can_then_go_on():
@@ -79,7 +87,8 @@ def test_ctrl_c_ends_a_wait_that_can_then_go_on():
 
 
 @pytest.mark.parametrize("call", ["step", "extend"])
-def test_ctrl_c_aborts_a_blocked_collective(call):
+def test_ctrl_c_aborts_a_blocked_collective(call, monkeypatch):
+    monkeypatch.setattr("meshmuon._handle.PATIENCE_SECONDS", 0.1)  # The peer never comes.
     transports, (first, _second) = waiting_pair()
     with pytest.raises(KeyboardInterrupt):
         once_waiting(transports[0], lambda: os.kill(os.getpid(), signal.SIGINT))
@@ -210,7 +219,8 @@ except meshmuon.InvalidArgumentError:
 # Between them, the two orders put each package before and after each other one.
 @pytest.mark.parametrize("direction", [1, -1])
 def test_frameworks_share_the_process_in_any_import_order(direction):
-    for name in ("torch", "jax", "mpi4py"):
+    require_mpi()
+    for name in ("torch", "jax"):
         require(name, load=False)
     order = ["meshmuon", "torch", "jax", "mpi4py.MPI"][::direction]
     assert "ranks: 1" in python("-c", NEIGHBOURS, *order)

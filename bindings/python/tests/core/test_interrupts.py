@@ -25,7 +25,7 @@ RANKS = pytest.mark.parametrize("ranks", [1, 2])
 @pytest.fixture(autouse=True)
 def patience(monkeypatch):
     """No load on the machine makes a live peer count as hung."""
-    monkeypatch.setattr("meshmuon._handle.PATIENCE_SECONDS", 60, raising=False)
+    monkeypatch.setattr("meshmuon._handle.PATIENCE_SECONDS", 60)
 
 
 class Rank:
@@ -230,7 +230,7 @@ def test_a_signal_handler_never_sees_a_step_half_done(ranks):
 
 
 def test_state_is_refused_while_a_step_waits_for_a_peer(monkeypatch, tmp_path):
-    monkeypatch.setattr("meshmuon._handle.PATIENCE_SECONDS", 0, raising=False)
+    monkeypatch.setattr("meshmuon._handle.PATIENCE_SECONDS", 0)
     transports, (ours, peer) = pair(Rank)
     refused = []
 

@@ -2,7 +2,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT, manual, on_threads, python, require, run
+from support import ROOT, manual, on_threads, python, require_mpi, run
 from support.reference import random
 
 import meshmuon
@@ -215,14 +215,14 @@ print("equal")
 
 
 def test_a_mesh_is_made_from_an_mpi4py_communicator():
-    require("mpi4py")
+    require_mpi()
     assert (
         run("mpiexec", "-n", 2, sys.executable, "-c", MPI_PROGRAM, timeout=120).count("equal") == 2
     )
 
 
 def test_mpi_is_started_and_ended_without_mpi4py():
-    require("mpi4py")
+    require_mpi()
     program = "import meshmuon; mesh = meshmuon.Mesh.from_mpi(); print(mesh.axes); mesh.shutdown()"
     assert "{'world': 1}" in python("-c", program, timeout=120)
 
@@ -233,6 +233,6 @@ def test_the_numpy_example_converges():
 
 
 def test_the_manuals_code_runs():
-    require("mpi4py")
+    require_mpi()
     output = python("-c", manual.program("python.md") + "print(stats.num_updated)", timeout=120)
     assert output.endswith("{'qkv': 'updated', 'bias': 'updated'}\n1\n")

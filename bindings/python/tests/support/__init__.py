@@ -28,6 +28,16 @@ def require(module, load=True):
     return importlib.import_module(module) if load else None
 
 
+def require_mpi():
+    """mpi4py, and a library that was built with MPI."""
+    from meshmuon import library_info
+
+    require("mpi4py")
+    [mpi] = (each for each in library_info()["transports"] if each["name"] == "mpi")
+    if not mpi["available"]:
+        lacking(f"the library has no MPI: {mpi['detail']}")
+
+
 def require_trainer():
     """transformers, if its `Trainer` takes a factory, which the oldest that we test does not."""
     require("accelerate")
