@@ -1,6 +1,7 @@
 """The Muon optimizer for sharded models. `meshmuon.torch.Muon` is its PyTorch optimizer.
 
-What is public is in `__all__`, here and in `meshmuon.torch`, `.optax` and `.megatron`.
+What is public is in `__all__`, here and in `meshmuon.torch`, `.huggingface`, `.torchtitan`,
+`.optax` and `.megatron`.
 """
 
 from ._algorithms import AlgorithmInfo, StateInfo, algorithm_info
@@ -28,11 +29,7 @@ from ._groups import Group
 from ._marshal import capi as _c
 from ._mesh import Mesh, nccl_unique_id
 from ._optimizer import Optimizer
-from ._params import (
-    Attention,
-    MatrixView,
-    Param,
-)
+from ._params import Attention, MatrixView, Param
 from ._pending import Request
 from ._placements import Box, Flat, Owned, Placement, Replicate, Shard, StridedShard
 from ._plan import MatrixInfo, OptimizerInfo, ParamInfo, RankInfo

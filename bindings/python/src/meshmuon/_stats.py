@@ -26,7 +26,7 @@ class StepStats:
     num_no_grad: int
     num_partial_grad: int
     num_nonfinite: int
-    num_overflow: int
+    num_overflow: int = 0
     first_partial_grad: str | None
     grad_norm: float
     num_exchanges: int
