@@ -19,6 +19,7 @@
 #[cfg_attr(not(feature = "candle-cuda"), path = "candle/no_cuda.rs")]
 mod cuda;
 mod lending;
+mod locks;
 
 use std::collections::HashSet;
 use std::fmt;
@@ -101,12 +102,14 @@ impl Config {
         Self::default()
     }
 
-    /// The group of hidden matrices and convolutions, under any rule. Its lr is the optimizer's learning rate.
+    /// The group of hidden matrices and convolutions, under any rule. Its lr is the optimizer's
+    /// learning rate.
     pub fn muon(self, muon: Group) -> Self {
         Self { muon, ..self }
     }
 
-    /// The group of the other variables, under any rule without matrices. Its lr keeps its ratio to the learning rate.
+    /// The group of the other variables, under any rule without matrices. Its lr keeps its ratio to
+    /// the learning rate.
     pub fn adamw(self, adamw: Group) -> Self {
         Self { adamw, ..self }
     }
@@ -179,7 +182,8 @@ pub fn route(name: &str, shape: &[usize]) -> Param {
 /// Muon for matrices, and AdamW for the other variables.
 ///
 /// A step writes the variables in place, and reads the gradients where they are. Other threads that use
-/// a variable wait for it. On CUDA it follows the work on candle's stream, and returns when it is done.
+/// a variable wait for it. With candle 0.11.0 it works on copies instead. On CUDA it follows the work
+/// on candle's stream, and returns when it is done.
 #[derive(Debug)]
 pub struct Muon {
     optimizer: Optimizer,

@@ -1,11 +1,11 @@
-//! Lends the memory of candle's tensors to one call of the library, without copying it.
+//! Lends the memory of candle's tensors to one call of the library.
 
 use std::ops::Range;
-use std::time::Duration;
 
-use candle_core::{bail, CpuStorage, Layout, Result, Storage, StorageMutRef, StorageRef};
+use candle_core::{bail, CpuStorage, Layout, Result, Storage};
 
 use super::cuda::Queue;
+use super::locks::{lock_all, Lock};
 use crate::{Role, Tensor, Tensors};
 
 /// A tensor of a call.
@@ -28,7 +28,8 @@ pub(super) fn lend<T>(
     read: &[Lent<'_>],
     call: impl FnOnce(Tensors<'_>) -> crate::Result<T>,
 ) -> Result<T> {
-    let (mut writing, reading) = lock_all(written, read);
+    let (write_locks, read_locks) = (locks_of(written)?, locks_of(read)?);
+    let (mut writing, reading) = lock_all(&write_locks, &read_locks);
     let mut uses = Vec::new();
     let mut tensors = Tensors::new();
     for (lent, storage) in written.iter().zip(&mut writing) {
@@ -53,7 +54,17 @@ pub(super) fn lend<T>(
         };
         tensors.push(lent.role, lent.param, lent.lay_out(memory)?);
     }
-    Ok(call(tensors)?)
+    let result = call(tensors)?;
+    drop(uses);
+    drop((writing, reading));
+    for (lent, lock) in written.iter().zip(write_locks) {
+        lock.write_back(lent.tensor)?;
+    }
+    Ok(result)
+}
+
+fn locks_of<'a>(list: &[Lent<'a>]) -> Result<Vec<Lock<'a>>> {
+    list.iter().map(|lent| Lock::of(lent.tensor)).collect()
 }
 
 impl Lent<'_> {
@@ -76,32 +87,4 @@ fn span_of(layout: &Layout) -> Range<usize> {
     let steps = layout.dims().iter().zip(layout.stride());
     let last: usize = steps.map(|(size, stride)| (size - 1) * stride).sum();
     layout.start_offset()..layout.start_offset() + last + 1
-}
-
-/// candle locks an operation's operands in no fixed order, so another thread may hold one of these
-/// while it waits for one that this thread has. Letting go of all of them ends that deadlock.
-fn lock_all<'a>(
-    written: &[Lent<'a>],
-    read: &[Lent<'a>],
-) -> (Vec<StorageMutRef<'a>>, Vec<StorageRef<'a>>) {
-    let locks = |list: &[Lent<'a>]| -> Vec<_> {
-        let lock_of = |lent: &Lent<'a>| StorageRef::rwlock(&lent.tensor.storage_and_layout().0);
-        list.iter().map(lock_of).collect()
-    };
-    let (written, read) = (locks(written), locks(read));
-    let attempt = |patience| {
-        let writing = written.iter().map(|lock| lock.try_write_for(patience));
-        let reading = read.iter().map(|l| l.try_read_recursive_for(patience));
-        Some((
-            writing.collect::<Option<_>>()?,
-            reading.collect::<Option<_>>()?,
-        ))
-    };
-    let mut patience = Duration::from_millis(1);
-    loop {
-        if let Some(guards) = attempt(patience) {
-            return guards;
-        }
-        patience = Duration::from_secs(1).min(2 * patience);
-    }
 }
