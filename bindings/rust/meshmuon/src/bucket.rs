@@ -36,32 +36,17 @@ impl CollectiveOptions {
         Self::default()
     }
 
-    /// The data-parallel ranks; the default is each parameter's whole mesh. A full tensor is the
-    /// smallest block that holds all their shards. Where that is a slice of the parameter, as with
-    /// tensor parallelism, give the full tensor its [shape](crate::Tensor::shaped).
-    pub fn mesh(self, mesh: &Mesh) -> Self {
-        Self {
-            mesh: Some(mesh.clone()),
-            ..self
-        }
-    }
-
-    /// On CUDA: the stream to order the work on.
-    pub fn stream(self, stream: Stream) -> Self {
-        Self { stream, ..self }
-    }
-
-    /// The type on the wire.
-    pub fn dtype(self, dtype: DType) -> Self {
-        Self {
-            dtype: Some(dtype),
-            ..self
-        }
-    }
-
-    /// How gradients are combined.
-    pub fn reduction(self, reduction: Reduction) -> Self {
-        Self { reduction, ..self }
+    setters! {
+        /// The data-parallel ranks; the default is each parameter's whole mesh. A full tensor is the
+        /// smallest block that holds all their shards. Where that is a slice of the parameter, as with
+        /// tensor parallelism, give the full tensor its [shape](crate::Tensor::shaped).
+        mesh(mesh: &Mesh) = Some(mesh.clone());
+        /// On CUDA: the stream to order the work on.
+        stream(stream: Stream) = stream;
+        /// The type on the wire.
+        dtype(dtype: DType) = Some(dtype);
+        /// How gradients are combined.
+        reduction(reduction: Reduction) = reduction;
     }
 }
 

@@ -102,34 +102,21 @@ impl Config {
         Self::default()
     }
 
-    /// The group of hidden matrices and convolutions, under any rule. Its lr is the optimizer's
-    /// learning rate.
-    pub fn muon(self, muon: Group) -> Self {
-        Self { muon, ..self }
-    }
-
-    /// The group of the other variables, under any rule without matrices. Its lr keeps its ratio to
-    /// the learning rate.
-    pub fn adamw(self, adamw: Group) -> Self {
-        Self { adamw, ..self }
-    }
-
-    /// The mesh, buckets, precision and so on. It must have no parameters or groups.
-    pub fn optimizer(self, optimizer: OptimizerBuilder) -> Self {
-        Self { optimizer, ..self }
-    }
-
-    /// The ranks to average gradients over before each step, which must start from the same weights.
-    /// They also divide the matrices among them, unless [`optimizer`](Self::optimizer) has a mesh.
-    pub fn data_parallel(mut self, mesh: &Mesh) -> Self {
-        self.data_parallel = Some(mesh.clone());
-        self
-    }
-
-    /// Clipping, loss scale, and what a non-finite gradient does. The stream is always candle's.
-    pub fn step_options(mut self, options: StepOptions) -> Self {
-        self.step_options = options;
-        self
+    setters! {
+        /// The group of hidden matrices and convolutions, under any rule. Its lr is the optimizer's
+        /// learning rate.
+        muon(muon: Group) = muon;
+        /// The group of the other variables, under any rule without matrices. Its lr keeps its ratio to
+        /// the learning rate.
+        adamw(adamw: Group) = adamw;
+        /// The mesh, buckets, precision and so on. It must have no parameters or groups.
+        optimizer(optimizer: OptimizerBuilder) = optimizer;
+        /// The ranks to average gradients over before each step, which must start from the same
+        /// weights. They also divide the matrices among them, unless [`optimizer`](Self::optimizer) has
+        /// a mesh.
+        data_parallel(mesh: &Mesh) = Some(mesh.clone());
+        /// Clipping, loss scale, and what a non-finite gradient does. The stream is always candle's.
+        step_options(options: StepOptions) = options;
     }
 
     /// Describes a variable from its name and shape. The default is [`route`]. For a variable that is

@@ -57,6 +57,17 @@ macro_rules! filled {
     (@value $field:ident, $value:expr) => { $value };
 }
 
+/// A builder's methods that each set the field of their own name.
+macro_rules! setters {
+    ($($(#[$about:meta])* $field:ident($argument:ident: $type:ty) = $value:expr;)*) => {$(
+        $(#[$about])*
+        pub fn $field(mut self, $argument: $type) -> Self {
+            self.$field = $value;
+            self
+        }
+    )*};
+}
+
 /// `flags`, with `bit` set or cleared.
 pub(crate) fn with_flag(flags: i32, bit: i32, set: bool) -> i32 {
     if set {

@@ -53,65 +53,28 @@ impl MeshBuilder {
         self
     }
 
-    /// The device, or on a plan-only mesh the one to model. The default is the CPU.
-    pub fn device(mut self, device: Device) -> Self {
-        self.device = device;
-        self
-    }
-
-    /// Which GPU. The default is the calling thread's current one.
-    pub fn device_index(mut self, index: usize) -> Self {
-        self.device_index = Some(index);
-        self
-    }
-
-    /// CPU threads for each rank. The default is its share of the cores.
-    pub fn num_threads(mut self, count: usize) -> Self {
-        self.num_threads = count;
-        self
-    }
-
-    /// How long to wait for a peer. The default is ten minutes.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
-        self
-    }
-
-    /// A rank's flop/s, for planning.
-    pub fn flops_per_second(mut self, flops_per_second: f64) -> Self {
-        self.flops_per_second = flops_per_second;
-        self
-    }
-
-    /// Each this many consecutive ranks share a node, for planning. By default the ranks of one host
-    /// do; on a plan-only mesh, 8 GPUs or all the CPU ranks.
-    pub fn ranks_per_node(mut self, count: usize) -> Self {
-        self.ranks_per_node = count;
-        self
-    }
-
-    /// The bytes per second that a rank can send within its node, for planning.
-    pub fn intra_node_bandwidth(mut self, bytes_per_second: f64) -> Self {
-        self.intra_node_bandwidth = bytes_per_second;
-        self
-    }
-
-    /// The bytes per second that a rank can send to other nodes, for planning.
-    pub fn inter_node_bandwidth(mut self, bytes_per_second: f64) -> Self {
-        self.inter_node_bandwidth = bytes_per_second;
-        self
-    }
-
-    /// What a message costs beside its bytes, for planning. Zero is the device's default.
-    pub fn latency(mut self, latency: Duration) -> Self {
-        self.latency = latency;
-        self
-    }
-
-    /// The most SMs that NCCL may take from a GPU.
-    pub fn communication_sms(mut self, count: usize) -> Self {
-        self.communication_sms = count;
-        self
+    setters! {
+        /// The device, or on a plan-only mesh the one to model. The default is the CPU.
+        device(device: Device) = device;
+        /// Which GPU. The default is the calling thread's current one.
+        device_index(index: usize) = Some(index);
+        /// CPU threads for each rank. The default is its share of the cores.
+        num_threads(count: usize) = count;
+        /// How long to wait for a peer. The default is ten minutes.
+        timeout(timeout: Duration) = Some(timeout);
+        /// A rank's flop/s, for planning.
+        flops_per_second(flops_per_second: f64) = flops_per_second;
+        /// Each this many consecutive ranks share a node, for planning. By default the ranks of one
+        /// host do; on a plan-only mesh, 8 GPUs or all the CPU ranks.
+        ranks_per_node(count: usize) = count;
+        /// The bytes per second that a rank can send within its node, for planning.
+        intra_node_bandwidth(bytes_per_second: f64) = bytes_per_second;
+        /// The bytes per second that a rank can send to other nodes, for planning.
+        inter_node_bandwidth(bytes_per_second: f64) = bytes_per_second;
+        /// What a message costs beside its bytes, for planning. Zero is the device's default.
+        latency(latency: Duration) = latency;
+        /// The most SMs that NCCL may take from a GPU.
+        communication_sms(count: usize) = count;
     }
 
     /// Receives log lines of every level, from any thread. It must not call this crate.

@@ -53,30 +53,16 @@ impl BucketConfig {
         self
     }
 
-    /// The bucket's mesh, among each parameter's axes. The default is the parameter's own mesh.
-    pub fn axes(self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        Self {
-            axes: names.into_iter().map(Into::into).collect(),
-            ..self
-        }
-    }
-
-    /// How owners are chosen.
-    pub fn owner_policy(self, owner_policy: OwnerPolicy) -> Self {
-        Self {
-            owner_policy,
-            ..self
-        }
-    }
-
-    /// Splits the bucket so that a rank owns about this much of each part.
-    pub fn max_bytes(self, max_bytes: usize) -> Self {
-        Self { max_bytes, ..self }
-    }
-
-    /// The strategy to request.
-    pub fn strategy(self, strategy: Strategy) -> Self {
-        Self { strategy, ..self }
+    setters! {
+        /// The bucket's mesh, among each parameter's axes. The default is the parameter's own mesh.
+        axes(names: impl IntoIterator<Item: Into<String>>) =
+            names.into_iter().map(Into::into).collect();
+        /// How owners are chosen.
+        owner_policy(owner_policy: OwnerPolicy) = owner_policy;
+        /// Splits the bucket so that a rank owns about this much of each part.
+        max_bytes(max_bytes: usize) = max_bytes;
+        /// The strategy to request.
+        strategy(strategy: Strategy) = strategy;
     }
 
     fn describe(&self, arena: &mut Arena) -> Result<sys::muon_bucket_desc> {
@@ -111,12 +97,19 @@ pub struct OptimizerBuilder {
 }
 
 impl OptimizerBuilder {
-    /// The ranks that take part. The default is one rank on the CPU.
-    pub fn mesh(self, mesh: &Mesh) -> Self {
-        Self {
-            mesh: Some(mesh.clone()),
-            ..self
-        }
+    setters! {
+        /// The ranks that take part. The default is one rank on the CPU.
+        mesh(mesh: &Mesh) = Some(mesh.clone());
+        /// What a rank owns of an automatic bucket.
+        bucket_bytes(bucket_bytes: usize) = bucket_bytes;
+        /// A cap on each rank's workspace. One that is too small is refused with the minimum.
+        max_workspace_bytes(max_workspace_bytes: usize) = max_workspace_bytes;
+        /// The precision of Newton-Schulz. The default is fp32 on the CPU and fp16 on CUDA.
+        precision(precision: DType) = Some(precision);
+        /// How the owners in automatic buckets are chosen.
+        owner_policy(owner_policy: OwnerPolicy) = owner_policy;
+        /// The seed of [`Param::stochastic_rounding`].
+        rounding_seed(rounding_seed: u64) = rounding_seed;
     }
 
     /// Adds a parameter. They are numbered from 0, and best given in the order of the forward pass.
@@ -142,38 +135,6 @@ impl OptimizerBuilder {
         self
     }
 
-    /// What a rank owns of an automatic bucket.
-    pub fn bucket_bytes(self, bucket_bytes: usize) -> Self {
-        Self {
-            bucket_bytes,
-            ..self
-        }
-    }
-
-    /// A cap on each rank's workspace. One that is too small is refused with the minimum.
-    pub fn max_workspace_bytes(self, max_workspace_bytes: usize) -> Self {
-        Self {
-            max_workspace_bytes,
-            ..self
-        }
-    }
-
-    /// The precision of Newton-Schulz. The default is fp32 on the CPU and fp16 on CUDA.
-    pub fn precision(self, precision: DType) -> Self {
-        Self {
-            precision: Some(precision),
-            ..self
-        }
-    }
-
-    /// How the owners in automatic buckets are chosen.
-    pub fn owner_policy(self, owner_policy: OwnerPolicy) -> Self {
-        Self {
-            owner_policy,
-            ..self
-        }
-    }
-
     /// The caller gives the workspace to [`Optimizer::set_workspace`].
     pub fn caller_workspace(mut self, on: bool) -> Self {
         self.flags = ffi::with_flag(self.flags, sys::MUON_OPTIMIZER_CALLER_WORKSPACE, on);
@@ -184,14 +145,6 @@ impl OptimizerBuilder {
     pub fn deterministic(mut self, on: bool) -> Self {
         self.flags = ffi::with_flag(self.flags, sys::MUON_OPTIMIZER_DETERMINISTIC, on);
         self
-    }
-
-    /// The seed of [`Param::stochastic_rounding`].
-    pub fn rounding_seed(self, rounding_seed: u64) -> Self {
-        Self {
-            rounding_seed,
-            ..self
-        }
     }
 
     /// Plans the optimizer, and allocates its state and workspace. Collective and blocking.

@@ -32,39 +32,18 @@ impl Orthogonalizer {
         Self::default()
     }
 
-    /// Gives the device, and keeps plans for later calls.
-    pub fn mesh(self, mesh: &Mesh) -> Self {
-        Self {
-            mesh: Some(mesh.clone()),
-            ..self
-        }
-    }
-
-    /// Gives the Newton-Schulz options.
-    pub fn group(self, group: Group) -> Self {
-        Self { group, ..self }
-    }
-
-    /// The precision. The default is fp32 on the CPU and fp16 on CUDA.
-    pub fn precision(self, precision: DType) -> Self {
-        Self {
-            precision: Some(precision),
-            ..self
-        }
-    }
-
-    /// On CUDA: the stream to order the work on.
-    pub fn stream(self, stream: Stream) -> Self {
-        Self { stream, ..self }
-    }
-
-    /// The scratch to work in, of at least [`workspace_bytes`](Self::workspace_bytes), in place of
-    /// memory that the mesh would keep. Clones share it, and take turns.
-    pub fn workspace(self, workspace: Workspace) -> Self {
-        Self {
-            workspace: Some(Arc::new(Mutex::new(workspace))),
-            ..self
-        }
+    setters! {
+        /// Gives the device, and keeps plans for later calls.
+        mesh(mesh: &Mesh) = Some(mesh.clone());
+        /// Gives the Newton-Schulz options.
+        group(group: Group) = group;
+        /// The precision. The default is fp32 on the CPU and fp16 on CUDA.
+        precision(precision: DType) = Some(precision);
+        /// On CUDA: the stream to order the work on.
+        stream(stream: Stream) = stream;
+        /// The scratch to work in, of at least [`workspace_bytes`](Self::workspace_bytes), in place of
+        /// memory that the mesh would keep. Clones share it, and take turns.
+        workspace(workspace: Workspace) = Some(Arc::new(Mutex::new(workspace)));
     }
 
     /// The scratch that a run on matrices of this shape and type needs. The mesh may be plan-only.

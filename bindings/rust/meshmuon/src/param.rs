@@ -121,49 +121,19 @@ impl MatrixView {
         Self::default()
     }
 
-    /// Each index along these axes is a separate matrix.
-    pub fn batch(self, axes: impl Into<Vec<i32>>) -> Self {
-        Self {
-            batch: axes.into(),
-            ..self
-        }
-    }
-
-    /// These axes are flattened, in this order, into the rows.
-    pub fn outputs(self, axes: impl Into<Vec<i32>>) -> Self {
-        Self {
-            outputs: axes.into(),
-            ..self
-        }
-    }
-
-    /// These axes are flattened, in this order, into the columns.
-    pub fn inputs(self, axes: impl Into<Vec<i32>>) -> Self {
-        Self {
-            inputs: axes.into(),
-            ..self
-        }
-    }
-
-    /// Cuts the rows into matrices of these heights.
-    pub fn sections(self, heights: impl Into<Vec<usize>>) -> Self {
-        Self {
-            sections: heights.into(),
-            ..self
-        }
-    }
-
-    /// With sections: the rows are this many query groups, each with its share of every section.
-    pub fn query_groups(self, query_groups: usize) -> Self {
-        Self {
-            query_groups,
-            ..self
-        }
-    }
-
-    /// Instead of sections: cuts the rows into this many equal matrices.
-    pub fn heads(self, heads: usize) -> Self {
-        Self { heads, ..self }
+    setters! {
+        /// Each index along these axes is a separate matrix.
+        batch(axes: impl Into<Vec<i32>>) = axes.into();
+        /// These axes are flattened, in this order, into the rows.
+        outputs(axes: impl Into<Vec<i32>>) = axes.into();
+        /// These axes are flattened, in this order, into the columns.
+        inputs(axes: impl Into<Vec<i32>>) = axes.into();
+        /// Cuts the rows into matrices of these heights.
+        sections(heights: impl Into<Vec<usize>>) = heights.into();
+        /// With sections: the rows are this many query groups, each with its share of every section.
+        query_groups(query_groups: usize) = query_groups;
+        /// Instead of sections: cuts the rows into this many equal matrices.
+        heads(heads: usize) = heads;
     }
 
     fn describe(&self, arena: &mut Arena) -> Result<sys::muon_view> {
@@ -217,9 +187,9 @@ impl Attention {
         }
     }
 
-    /// The number of key heads, for grouped-query attention.
-    pub fn key_heads(self, key_heads: usize) -> Self {
-        Self { key_heads, ..self }
+    setters! {
+        /// The number of key heads, for grouped-query attention.
+        key_heads(key_heads: usize) = key_heads;
     }
 
     fn describe(&self) -> Result<sys::muon_attention> {
@@ -289,62 +259,23 @@ impl Param {
         }
     }
 
-    /// Its own mesh, a relative of the optimizer's. It is replicated along axes that are left out.
-    pub fn mesh(self, mesh: &Mesh) -> Self {
-        Self {
-            mesh: Some(mesh.clone()),
-            ..self
-        }
-    }
-
-    /// One placement for each axis of its mesh.
-    pub fn placements(self, placements: impl Into<Vec<Placement>>) -> Self {
-        Self {
-            placements: placements.into(),
-            ..self
-        }
-    }
-
-    /// Instead of placements: every rank's boxes.
-    pub fn boxes(self, boxes: impl Into<Vec<TensorBox>>) -> Self {
-        Self {
-            boxes: boxes.into(),
-            ..self
-        }
-    }
-
-    /// Which matrices it holds.
-    pub fn view(self, view: MatrixView) -> Self {
-        Self {
-            view: Some(view),
-            ..self
-        }
-    }
-
-    /// Makes it take part in QK-clip.
-    pub fn attention(self, attention: Attention) -> Self {
-        Self {
-            attention: Some(attention),
-            ..self
-        }
-    }
-
-    /// The index of its group.
-    pub fn group(self, group: usize) -> Self {
-        Self { group, ..self }
-    }
-
-    /// The type of the moments that the library allocates.
-    pub fn state_dtype(self, dtype: DType) -> Self {
-        Self {
-            state_dtype: Some(dtype),
-            ..self
-        }
-    }
-
-    /// Overrides its bucket's strategy.
-    pub fn strategy(self, strategy: Strategy) -> Self {
-        Self { strategy, ..self }
+    setters! {
+        /// Its own mesh, a relative of the optimizer's. It is replicated along axes that are left out.
+        mesh(mesh: &Mesh) = Some(mesh.clone());
+        /// One placement for each axis of its mesh.
+        placements(placements: impl Into<Vec<Placement>>) = placements.into();
+        /// Instead of placements: every rank's boxes.
+        boxes(boxes: impl Into<Vec<TensorBox>>) = boxes.into();
+        /// Which matrices it holds.
+        view(view: MatrixView) = Some(view);
+        /// Makes it take part in QK-clip.
+        attention(attention: Attention) = Some(attention);
+        /// The index of its group.
+        group(group: usize) = group;
+        /// The type of the moments that the library allocates.
+        state_dtype(dtype: DType) = Some(dtype);
+        /// Overrides its bucket's strategy.
+        strategy(strategy: Strategy) = strategy;
     }
 
     /// Local tensors may be larger than the shard at their start. Give them their own shape.

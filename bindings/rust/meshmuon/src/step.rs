@@ -37,30 +37,15 @@ impl StepOptions {
         Self::default()
     }
 
-    /// What an infinite or NaN gradient does.
-    pub fn nonfinite(self, nonfinite: NonFinite) -> Self {
-        Self {
-            nonfinite: Some(nonfinite),
-            ..self
-        }
-    }
-
-    /// Gradients are divided by this.
-    pub fn loss_scale(self, loss_scale: f64) -> Self {
-        Self { loss_scale, ..self }
-    }
-
-    /// Gradients are scaled down to this global norm.
-    pub fn max_grad_norm(self, max_grad_norm: f64) -> Self {
-        Self {
-            max_grad_norm,
-            ..self
-        }
-    }
-
-    /// On CUDA: the stream that the step follows, and that then waits for the step.
-    pub fn stream(self, stream: Stream) -> Self {
-        Self { stream, ..self }
+    setters! {
+        /// What an infinite or NaN gradient does.
+        nonfinite(nonfinite: NonFinite) = Some(nonfinite);
+        /// Gradients are divided by this.
+        loss_scale(loss_scale: f64) = loss_scale;
+        /// Gradients are scaled down to this global norm.
+        max_grad_norm(max_grad_norm: f64) = max_grad_norm;
+        /// On CUDA: the stream that the step follows, and that then waits for the step.
+        stream(stream: Stream) = stream;
     }
 
     /// Buckets are handed over one by one with [`Step::submit`]. Clipping is refused.
