@@ -73,6 +73,24 @@ elseif(MUON_WITH_CUDA)
   muon_skip_suite(rust_cuda "the CUDA plugin's mocks were not built")
 endif()
 
+# This too compiles candle again.
+add_custom_target(rust_candle_oldest
+                  COMMAND "${CMAKE_COMMAND}" -E env ${environment}
+                          "${CMAKE_CURRENT_SOURCE_DIR}/candle_oldest.sh" ${workspace}
+                  WORKING_DIRECTORY "${PROJECT_SOURCE_DIR}/bindings/rust" USES_TERMINAL VERBATIM)
+add_dependencies(rust_candle_oldest muon)
+
+# candle itself needs a newer Rust. rsmpi does not, but compiling its bindgen would triple the time.
+if(DEFINED ENV{MUON_ENV_MSRV})
+  add_test(NAME rust_oldest
+           COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/oldest.sh" "$ENV{MUON_ENV_MSRV}"
+                   "${PROJECT_SOURCE_DIR}/bindings/rust/meshmuon" bundled,cuda,dynamic,half,mpi)
+  set_tests_properties(rust_oldest PROPERTIES LABELS rust TIMEOUT 1500
+                       ENVIRONMENT "CARGO_TARGET_DIR=${MUON_CARGO_TARGET_DIR}-oldest")
+else()
+  muon_skip_suite(rust_oldest "the msrv environment was not found")
+endif()
+
 if(libclang)
   muon_add_rust_test(rust_drift "${programs}/generate" --check)
 else()

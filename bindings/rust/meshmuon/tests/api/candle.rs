@@ -1,22 +1,21 @@
 use candle_core::backprop::GradStore;
-use candle_core::{DType, Device, StorageRef, Tensor, Var};
+use candle_core::{DType, Device, Tensor, Var};
 use candle_nn::{Optimizer, VarMap};
 use meshmuon::candle::{route, Config, Muon, ADAMW_GROUP, MUON_GROUP};
 use meshmuon::{Algorithm, Group};
 
-use crate::allocations::bytes_allocated_by;
 use crate::rules;
 use crate::support::*;
 
-fn tensor(values: Vec<f32>, shape: &[usize]) -> Tensor {
+pub fn tensor(values: Vec<f32>, shape: &[usize]) -> Tensor {
     Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
 }
 
-fn zeros(shape: &[usize]) -> Var {
+pub fn zeros(shape: &[usize]) -> Var {
     Var::zeros(shape, DType::F32, &Device::Cpu).unwrap()
 }
 
-fn values(var: &Var) -> Vec<f32> {
+pub fn values(var: &Var) -> Vec<f32> {
     var.to_dtype(DType::F32)
         .unwrap()
         .flatten_all()
@@ -34,7 +33,7 @@ fn loss(var: &Var, grad: Vec<f32>) -> Tensor {
         .unwrap()
 }
 
-fn named<const N: usize>(vars: [(&str, &Var); N]) -> [(String, Var); N] {
+pub fn named<const N: usize>(vars: [(&str, &Var); N]) -> [(String, Var); N] {
     vars.map(|(name, var)| (name.to_owned(), var.clone()))
 }
 
@@ -189,26 +188,10 @@ fn warnings_reach_the_handler() {
     );
 }
 
-fn store(var: &Var, grad: Tensor) -> GradStore {
+pub fn store(var: &Var, grad: Tensor) -> GradStore {
     let mut grads = GradStore::default();
     grads.insert(var, grad);
     grads
-}
-
-#[test]
-fn a_step_copies_neither_weights_nor_gradients() {
-    let (rows, columns) = (8, 4096);
-    let var = zeros(&[rows, columns]);
-    let mut muon = Muon::new(vec![var.clone()], Config::new()).unwrap();
-    let grad = tensor(noise(1, rows * columns), &[columns, rows]);
-    let grads = store(&var, grad.t().unwrap());
-    let allocated = bytes_allocated_by(|| muon.step(&grads).unwrap());
-    assert!(allocated < rows * columns, "{allocated} bytes");
-    assert!(bytes_allocated_by(|| drop(values(&var))) >= 4 * rows * columns);
-
-    let mut reference = Reference::new(&vec![0.0; rows * columns], columns);
-    reference.step(&transpose(&noise(1, rows * columns), rows), 0.02);
-    assert_close(&values(&var), &reference.weight, 1e-3);
 }
 
 #[test]
@@ -231,24 +214,6 @@ fn a_gradient_may_be_any_view_even_of_its_own_variable() {
         muon.step(&store(&var, grad)).unwrap();
         assert_close(&values(&var), &reference.weight, 1e-5);
     }
-}
-
-#[test]
-fn a_thread_that_locks_the_variables_in_another_order_does_not_hang_a_step() {
-    let (first, second) = (zeros(&[2, 3]), zeros(&[2, 3]));
-    let vars = named([("a", &first), ("b", &second)]);
-    let mut muon = Muon::from_named(vars, Config::new()).unwrap();
-    let grads = store(&first, tensor(noise(1, 6), &[2, 3]));
-    std::thread::scope(|scope| {
-        let lock = StorageRef::rwlock(&first.storage_and_layout().0);
-        let held = second.storage_and_layout().0;
-        scope.spawn(|| muon.step(&grads).unwrap());
-        while !lock.is_locked_exclusive() {
-            std::thread::yield_now();
-        }
-        drop((lock.read(), held));
-    });
-    assert_ne!(values(&first), [0.0; 6]);
 }
 
 #[test]

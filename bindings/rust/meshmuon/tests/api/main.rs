@@ -5,6 +5,8 @@ mod allocations;
 mod buckets;
 #[cfg(feature = "candle")]
 mod candle;
+#[cfg(feature = "candle")]
+mod candle_in_place;
 mod checkpoints;
 mod coverage;
 mod cuda;
