@@ -59,10 +59,9 @@ include("orthogonalize.jl")
 An Optimisers.jl rule, for Flux and Lux. It needs `using Optimisers`, and takes `Array`s and `CuArray`s.
 
 Matrices follow Muon with learning rate `eta`, weight decay `lambda`, momentum `mu`, and any other
-`options` of [`MuonGroup`](@ref). Vectors, `(n, 1)` arrays and those called `scale` or `bias` follow
-AdamW at `eta * adamw_ratio`, with the options of
-[`AdamWGroup`](@ref) in `adamw`. A `preset` or `algorithm` among either chooses another rule, as in
-`MuonRule(preset = :normuon)`.
+`options` of [`MuonGroup`](@ref). Vectors, and arrays called `scale` or `bias`, follow AdamW at
+`eta * adamw_ratio`, with the options of [`AdamWGroup`](@ref) in `adamw`. A `preset` or `algorithm`
+among either chooses another rule, as in `MuonRule(preset = :normuon)`.
 
 `route(path, array, layer)` chooses otherwise, by giving `:muon`, `:adamw` or a [`MatrixView`](@ref).
 With `route = MeshMuon.route`, embeddings and output layers follow AdamW too; see [`route`](@ref).

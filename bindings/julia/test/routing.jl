@@ -38,6 +38,15 @@ end
     @test Optimisers.init(MuonRule(), ones(Float32, 4, 1)).group === :adamw
 end
 
+@testset "a layer with one input or one output follows Muon, unless a route says otherwise" begin
+    model(seed) = (first=(weight=noise(seed, 5, 1),), last=(weight=noise(seed + 1, 1, 5),))
+    on_muon(rule) = paths_on_muon(rule; start=model(1), gradient=model(10))
+    found = @test_logs (:warn, r"first.weight, last.weight to Muon") on_muon(MuonRule())
+    @test found == ["first.weight", "last.weight"]
+    @test on_muon(MuonRule(route=MeshMuon.route)) == []
+    @test on_muon(OptimiserChain(OptimiserChain(MuonRule()))) == ["last.weight"]
+end
+
 @testset "the usual route leaves Muon the hidden matrices, in $(nameof(typeof(rule)))" for rule in let
     inner = MuonRule(route=MeshMuon.route)
     chain = OptimiserChain(Optimisers.ClipGrad(100), inner)

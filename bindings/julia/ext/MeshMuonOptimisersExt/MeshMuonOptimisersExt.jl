@@ -17,7 +17,9 @@ struct Rule <: Optimisers.AbstractRule
     view::Function
 end
 
-has_matrices(array::AbstractArray)::Bool = !MeshMuon.is_vector(array)
+# The default for an array that has no name. Lux keeps a LayerNorm's scale as `(n, 1)`.
+has_matrices(array::AbstractArray)::Bool =
+    ndims(array) >= 2 && !(MeshMuon.is_vector(array) && last(size(array)) == 1)
 default_view(::AbstractArray)::MatrixView = MatrixView()
 
 include("setup.jl")

@@ -45,8 +45,10 @@ function choose(route::Function, array::AbstractArray, places::Vector{Place})::U
     return :adamw in choices ? :adamw : first(choices)
 end
 
-default_route(path::String, array::AbstractArray, layer)::Symbol =
-    MeshMuon.is_elementwise(path, array, layer) ? :adamw : :muon
+function default_route(path::String, array::AbstractArray, layer)::Symbol
+    is_matrix = isnothing(layer) ? has_matrices(array) : !MeshMuon.is_elementwise(path, array, layer)
+    return is_matrix ? :muon : :adamw
+end
 
 "`rule`, with `change(inner)` in place of each MuonRule in it."
 map_rules(change::Function, rule::Rule) = change(rule)
@@ -86,7 +88,8 @@ function Optimisers.setup(rule::HoldsRule, model)
     end
     tree = Optimisers.setup(Leaves(leaf_for), model)
     isempty(misrouted) || @warn(
-        "MuonRule gives $(join(misrouted, ", ")) to Muon, though embeddings and output layers usually " *
-        "follow AdamW. `route = MeshMuon.route` sends them there; any `route` ends this warning.")
+        "MuonRule gives $(join(misrouted, ", ")) to Muon, though embeddings, output layers and single " *
+        "rows or columns usually follow AdamW. `route = MeshMuon.route` sends them there; any `route` " *
+        "ends this warning.")
     return Optimisers.fmap(leaf -> leaf.state, tree; exclude=node -> node isa Optimisers.Leaf)
 end
