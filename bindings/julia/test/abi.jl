@@ -45,13 +45,28 @@ else
     @test_skip "muon.h is only in the repository"
 end
 
+"Each `name` that the code refers to as `C.name`. Comments, docstrings and strings hold none."
+function uses_in(code)
+    code isa Expr && code.head !== :string || return Symbol[]
+    code.head === :. && code.args[1] === :C && return Symbol[code.args[2].value]
+    return mapreduce(uses_in, vcat, code.args; init=Symbol[])
+end
+
+@testset "a name in a comment or a string is not a use" begin
+    source = raw"""
+        "C.muon_a, $(C.muon_b)"
+        used() = call(C.muon_c, "C.muon_d", :muon_e #= C.muon_f =#)  # C.muon_g
+        """
+    @test uses_in(Meta.parseall(source)) == [:muon_c]
+end
+
 @testset "the library has every function, and the package uses each" begin
-    folder = dirname(pathof(MeshMuon))
-    source = join(read(joinpath(folder, file), String) for file in readdir(folder) if file != "LibMuon.jl")
+    files = filter(!endswith("LibMuon.jl"), readdir(dirname(pathof(MeshMuon)); join=true))
+    uses = mapreduce(file -> uses_in(Meta.parseall(read(file, String))), vcat, files)
     functions = [name for (name, value) in members() if value isa Function]
     @test all(name -> MeshMuon.library_symbol(name) != C_NULL, functions)
-    used(name) = occursin(Regex("\\b$(chopsuffix(string(name), "_init"))\\b"), source)
-    @test filter(!used, functions) == []
+    # The package finds a struct's `_init` function from the struct.
+    @test filter(name -> Symbol(chopsuffix(string(name), "_init")) ∉ uses, functions) == []
     @test startswith(MeshMuon.library_info_json(), "{")
 end
 
