@@ -98,7 +98,7 @@ activate_environment() {
       set_variable OMPI_CC "${CC:-cc}"
       set_variable OMPI_CXX "${CXX:-c++}"
       ;;
-    cuda12 | release/*) ;; # Reached through their variables alone.
+    cuda12 | msrv | release/*) ;; # Reached through their variables alone.
     *)
       add_path PATH back "$prefix/bin"
       add_path CMAKE_PROGRAM_PATH back "$prefix/bin"
