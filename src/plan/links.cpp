@@ -40,6 +40,11 @@ double collective_bandwidth(std::span<const int32_t> ranks, const Slices& mesh,
                   links.inter_node_bandwidth * (machine.pools_links ? fewest : 1));
 }
 
+double overall_bandwidth(const Machine& machine) {
+  const bool one_node = std::ranges::min(machine.nodes) == std::ranges::max(machine.nodes);
+  return one_node ? machine.links.intra_node_bandwidth : machine.links.inter_node_bandwidth;
+}
+
 std::vector<int32_t> address_of(int32_t rank, const Slices& mesh, const Machine& machine) {
   const std::vector<int32_t> coordinates = coordinates_of(mesh.axes(), mesh.position_of(rank));
   std::vector<std::pair<double, size_t>> slow;

@@ -18,6 +18,9 @@ Links links_among(std::span<const int32_t> ranks, const Slices& mesh, const Mach
 double collective_bandwidth(std::span<const int32_t> ranks, const Slices& mesh,
                             const Machine& machine);
 
+// Between the machine's ranks: within a node if they are all on one, and otherwise across nodes.
+double overall_bandwidth(const Machine& machine);
+
 // Where a rank is, from the coarsest level to the finest: on each slow axis, and then on which
 // node. The more leading numbers two ranks share, the faster the link between them.
 std::vector<int32_t> address_of(int32_t rank, const Slices& mesh, const Machine& machine);

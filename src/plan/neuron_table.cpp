@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "kernels/common/adaptive.hpp"
+#include "src/plan/links.hpp"
 #include "src/plan/loads.hpp"
 
 namespace muon {
@@ -89,11 +90,8 @@ void count_rule_traffic(Plan& plan) {
       for (const int32_t rank : ranks) plan.rule_bytes[rank] += bytes * count_of(family.params);
     }
   }
-  const Machine& machine = plan.description->machine;
-  const bool one_node = std::ranges::min(machine.nodes) == std::ranges::max(machine.nodes);
-  plan.modelled_seconds +=
-      static_cast<double>(std::ranges::max(plan.rule_bytes)) /
-      (one_node ? machine.links.intra_node_bandwidth : machine.links.inter_node_bandwidth);
+  plan.modelled_seconds += static_cast<double>(std::ranges::max(plan.rule_bytes)) /
+                           overall_bandwidth(plan.description->machine);
 }
 
 }  // namespace muon

@@ -171,66 +171,91 @@ TEST(RaceChecker, FailsWhenReplicasDisagreeOnWhatEachShares) {
   EXPECT_NE(check_communication(schedules), "");
 }
 
+// The order that one run of a schedule guarantees.
+struct OneStep {
+  explicit OneStep(const Schedule& schedule)
+      : schedule(schedule), timeline(timeline_of(schedule, 1)), clocks(timeline) {}
+
+  [[nodiscard]] size_t find(const char* verb, int32_t bucket) const {
+    const auto found = std::ranges::find_if(timeline, [&](const Event& event) {
+      return event.name.starts_with(verb) && schedule.operations[event.operation].bucket == bucket;
+    });
+    if (found == timeline.end()) throw std::runtime_error(concat("no ", verb, " of ", bucket));
+    return found - timeline.begin();
+  }
+
+  [[nodiscard]] bool concurrent(size_t one, size_t other) const {
+    return !clocks.precedes(one, other) && !clocks.precedes(other, one);
+  }
+
+  const Schedule& schedule;
+  Timeline timeline;
+  Clocks clocks;
+};
+
+// Six buckets, whose products take a GPU far longer than their transfers within a node.
+Scenario large_layers(int32_t ranks) {
+  Scenario scenario{.axes = {{"shard", ranks}}, .precision = MUON_DTYPE_F16, .bucket_bytes = 1};
+  for (int i = 0; i < 6; ++i) {
+    scenario.params.push_back({std::to_string(i), {2, 4096, 4096}, {shard(1)}, {.batch = {0}}});
+  }
+  return scenario;
+}
+
 TEST(Overlap, TheNextBucketArrivesAndTheLastReturnsDuringNewtonSchulz) {
   const auto plan = plan_of(layers_on_hsdp(), MUON_DEVICE_CPU);
   for (const Schedule& schedule : schedules_of(*plan)) {
-    const Timeline timeline = timeline_of(schedule, 1);
-    const Clocks clocks(timeline);
-    const auto find = [&](const char* verb, int32_t bucket) {
-      const auto found = std::ranges::find_if(timeline, [&](const Event& event) {
-        return event.name.starts_with(verb) &&
-               schedule.operations[event.operation].bucket == bucket;
-      });
-      if (found == timeline.end()) throw std::runtime_error(concat("no ", verb, " of ", bucket));
-      return static_cast<size_t>(found - timeline.begin());
-    };
-    const auto concurrent = [&](size_t one, size_t other) {
-      return !clocks.precedes(one, other) && !clocks.precedes(other, one);
-    };
+    const OneStep step(schedule);
     for (int32_t bucket = 0; bucket + 1 < kLayers; ++bucket) {
-      EXPECT_TRUE(clocks.precedes(find("gather", bucket), find("orthogonalize", bucket)));
-      EXPECT_TRUE(concurrent(find("orthogonalize", bucket), find("gather", bucket + 1)));
-      EXPECT_TRUE(concurrent(find("scatter", bucket), find("orthogonalize", bucket + 1)));
-      EXPECT_TRUE(concurrent(find("share", bucket), find("orthogonalize", bucket + 1)));
-      EXPECT_TRUE(concurrent(find("unpack", bucket), find("orthogonalize", bucket + 1)));
+      EXPECT_TRUE(
+          step.clocks.precedes(step.find("gather", bucket), step.find("orthogonalize", bucket)));
+      EXPECT_TRUE(
+          step.concurrent(step.find("orthogonalize", bucket), step.find("gather", bucket + 1)));
+      EXPECT_TRUE(
+          step.concurrent(step.find("scatter", bucket), step.find("orthogonalize", bucket + 1)));
+      EXPECT_TRUE(
+          step.concurrent(step.find("share", bucket), step.find("orthogonalize", bucket + 1)));
+      EXPECT_TRUE(
+          step.concurrent(step.find("unpack", bucket), step.find("orthogonalize", bucket + 1)));
       if (bucket + 2 == kLayers) continue;
-      EXPECT_TRUE(concurrent(find("orthogonalize", bucket), find("gather", bucket + 2)));
+      EXPECT_TRUE(
+          step.concurrent(step.find("orthogonalize", bucket), step.find("gather", bucket + 2)));
     }
   }
 }
 
 TEST(Overlap, OnAGpuTheNextBucketIsPackedAndTheLastUnpackedDuringNewtonSchulz) {
   for (const int32_t ranks : {1, 2}) {
-    Scenario scenario{.axes = {{"shard", ranks}}, .precision = MUON_DTYPE_F16, .bucket_bytes = 1};
-    for (int i = 0; i < 6; ++i) {
-      scenario.params.push_back({std::to_string(i), {2, 4096, 4096}, {shard(1)}, {.batch = {0}}});
-    }
-    const Schedule schedule = schedules_of(*plan_of(scenario, MUON_DEVICE_CUDA)).front();
-    const Timeline timeline = timeline_of(schedule, 1);
-    const Clocks clocks(timeline);
-    const auto find = [&](const char* verb, int32_t bucket) {
-      const auto found = std::ranges::find_if(timeline, [&](const Event& event) {
-        return event.name.starts_with(verb) &&
-               schedule.operations[event.operation].bucket == bucket;
-      });
-      if (found == timeline.end()) throw std::runtime_error(concat("no ", verb, " of ", bucket));
-      return static_cast<size_t>(found - timeline.begin());
-    };
-    const auto beside_products = [&](size_t event) {
-      return std::ranges::any_of(std::views::iota(0, 6), [&](int32_t bucket) {
-        const size_t products = find("orthogonalize", bucket);
-        return !clocks.precedes(event, products) && !clocks.precedes(products, event);
+    const Schedule schedule = schedules_of(*plan_of(large_layers(ranks), MUON_DEVICE_CUDA)).front();
+    const OneStep step(schedule);
+    const auto beside_products = [&](const char* verb, int32_t bucket) {
+      return std::ranges::any_of(std::views::iota(0, 6), [&](int32_t other) {
+        return step.concurrent(step.find(verb, bucket), step.find("orthogonalize", other));
       });
     };
-    EXPECT_EQ(clocks.find_race(), "");
+    EXPECT_EQ(step.clocks.find_race(), "");
     // Between ranks, the last result returns before the one before it is unpacked.
     for (int32_t bucket = 1; bucket < (ranks == 1 ? 5 : 4); ++bucket) {
-      EXPECT_TRUE(beside_products(find("pack", bucket)) && beside_products(find("unpack", bucket)));
+      EXPECT_TRUE(beside_products("pack", bucket) && beside_products("unpack", bucket));
       if (ranks == 1) continue;
-      EXPECT_TRUE(beside_products(find("assemble", bucket)) &&
-                  beside_products(find("split", bucket)));
+      EXPECT_TRUE(beside_products("assemble", bucket) && beside_products("split", bucket));
     }
   }
+}
+
+// A pipeline stage's optimizer may have all its ranks on any one node.
+TEST(Overlap, PackingTakesTheTransferStreamOnAnyOneNodeButNotAcrossASlowNetwork) {
+  const auto packs_on = [](const std::vector<int32_t>& nodes) {
+    auto description =
+        std::make_shared<Description>(*plan_of(large_layers(2), MUON_DEVICE_CUDA)->description);
+    description->machine.nodes = nodes;
+    description->machine.links.inter_node_bandwidth = 1e9;
+    const Schedule schedule = schedules_of(make_plan(description)).front();
+    return std::ranges::find(schedule.operations, Phase::kPack, &Operation::phase)->stream;
+  };
+  EXPECT_EQ(packs_on({0, 0}), Stream::kTransfer);
+  EXPECT_EQ(packs_on({1, 1}), Stream::kTransfer);
+  EXPECT_EQ(packs_on({0, 1}), Stream::kCompute);
 }
 
 TEST(Overlap, ACapTakesAwayTheSecondStageOfALoneGpu) {

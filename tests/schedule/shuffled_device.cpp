@@ -1,6 +1,5 @@
 #include "tests/schedule/shuffled_device.hpp"
 
-#include <cstring>
 #include <deque>
 #include <set>
 
