@@ -68,9 +68,9 @@ add_subdirectory(mocks)
 
 add_test_objects(cuda_on_mocks on_mocks.cpp)
 add_test_objects(cuda_declarations declarations_test.cpp)
-add_test_objects(cuda_rule_tests nccl_test.cpp queue_test.cpp)
-add_test_objects(cuda_step_tests cluster_test.cpp steps_test.cpp xla_test.cpp
-                 "${PROJECT_SOURCE_DIR}/bindings/python/xla/handler.cpp")
+add_test_objects(cuda_rule_tests nccl_ending_test.cpp nccl_test.cpp queue_test.cpp)
+add_test_objects(cuda_step_tests cluster_test.cpp default_capture_test.cpp steps_test.cpp
+                 xla_test.cpp "${PROJECT_SOURCE_DIR}/bindings/python/xla/handler.cpp")
 target_link_libraries(cuda_declarations PRIVATE nvidia_headers)
 target_link_libraries(cuda_rule_tests PRIVATE nvidia_headers)
 

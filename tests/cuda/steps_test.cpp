@@ -83,73 +83,35 @@ TEST(Steps, QueuedBackToBackOnRandomLayoutsTheyDoNotRace) {
   }
 }
 
+// What a first step in fp16 adds to the counters of launches, products and scalar bytes.
+mocks::Counters count_step(const std::vector<Param>& params) {
+  mocks::Counters counts;
+  GpuBackend backend;
+  for_each_rank({.params = params, .precision = MUON_DTYPE_F16}, backend, [&](Rank& rank) {
+    check(rank.create());
+    rank.prepare(0);
+    const mocks::Counters before = mocks::counters();
+    check(rank.step());
+    const mocks::Counters after = mocks::counters();
+    counts.launches = after.launches - before.launches;
+    counts.products = after.products - before.products;
+    counts.scalar_bytes = after.scalar_bytes - before.scalar_bytes;
+  });
+  return counts;
+}
+
 TEST(Steps, MatricesOfOneShapeShareTheirLaunches) {
-  const auto launches_for = [](int count) {
-    int64_t launches = 0;
-    GpuBackend backend;
-    const Scenario scenario{.params = copies_of({"w", {16, 48}}, count),
-                            .precision = MUON_DTYPE_F16};
-    for_each_rank(scenario, backend, [&](Rank& rank) {
-      check(rank.create());
-      rank.prepare(0);
-      const mocks::Counters before = mocks::counters();
-      check(rank.step());
-      const mocks::Counters after = mocks::counters();
-      launches = after.launches + after.products - before.launches - before.products;
-    });
-    return launches;
-  };
-  EXPECT_EQ(launches_for(40), launches_for(1));
+  const mocks::Counters one = count_step(copies_of({"w", {16, 48}}, 1));
+  const mocks::Counters many = count_step(copies_of({"w", {16, 48}}, 40));
+  EXPECT_EQ(many.launches + many.products, one.launches + one.products);
 }
 
 TEST(Steps, TallMatricesAddOnlyTheirOwnWideProductsToABatchAndNothingIsMovedSingly) {
-  const auto count = [](const Shape& second) {
-    mocks::Counters counts;
-    GpuBackend backend;
-    const Scenario scenario{.params = {{"first", {16, 48}}, {"second", second}},
-                            .precision = MUON_DTYPE_F16};
-    for_each_rank(scenario, backend, [&](Rank& rank) {
-      check(rank.create());
-      rank.prepare(0);
-      const mocks::Counters before = mocks::counters();
-      check(rank.step());
-      const mocks::Counters after = mocks::counters();
-      counts.launches = after.launches - before.launches;
-      counts.products = after.products - before.products;
-      counts.scalar_bytes = after.scalar_bytes - before.scalar_bytes;
-    });
-    return counts;
-  };
-  const mocks::Counters wide = count({16, 48});
-  const mocks::Counters mixed = count({48, 16});
+  const mocks::Counters wide = count_step({{"first", {16, 48}}, {"second", {16, 48}}});
+  const mocks::Counters mixed = count_step({{"first", {16, 48}}, {"second", {48, 16}}});
   EXPECT_EQ(mixed.launches, wide.launches);
   EXPECT_EQ(mixed.products, wide.products + 4);  // Two Gram products, and the two that apply.
   EXPECT_EQ(mixed.scalar_bytes, wide.scalar_bytes);
-}
-
-TEST(Steps, WhicheverCallFailsAsTheyAreCapturedByDefaultTheyGoOnWithoutAGraph) {
-  const Scenario scenario{.params = {{"w", {6, 6}}}, .precision = MUON_DTYPE_F16};
-  GpuBackend backend;
-  Record expected;
-  int unharmed = 0;
-  int64_t nth = 0;
-  for (bool failed = true; failed; nth += 3) {
-    for_each_rank(scenario, backend, [&](Rank& rank) {
-      check(rank.create());
-      rank.prepare(0);
-      check(rank.step());
-      mocks::fail_call(nth);
-      const muon_status status =
-          muon_optimizer_step(rank.optimizer.get(), &rank.step_desc, &rank.stats);
-      failed = mocks::fail_call(0);
-      if (status != MUON_OK) return;
-      check(rank.step());
-      if (nth == 0) expected = rank.snapshot();
-      EXPECT_EQ(rank.snapshot(), expected) << nth;
-      if (failed && nth > 0) ++unharmed;
-    });
-  }
-  EXPECT_GT(unharmed, 8);
 }
 
 TEST(Steps, ADeadPeerIsATimeoutEvenForAHostThatOnlyWaitsForItsStream) {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <optional>
 
+#include "src/base/environment.hpp"
 #include "src/devices/cuda/completion.hpp"
 #include "src/devices/cuda/elementwise.hpp"
 #include "src/devices/cuda/lines.hpp"
@@ -29,6 +30,16 @@ struct CudaGraph final : Graph {
 // Fewer launches than this take the host no longer than a graph's does.
 constexpr size_t kLaunchesWorthAGraph = 6;
 
+// A capture makes another thread's cudaDeviceSynchronize fail. This lets a program that cannot be
+// given MUON_STEP_NO_GRAPH do without the captures that it did not ask for.
+bool graphs_from_environment() {
+  const std::string text = environment("MUON_CUDA_GRAPHS");
+  if (!text.empty() && text != "on" && text != "off") {
+    refuse("MUON_CUDA_GRAPHS is '", text, "'; use on or off");
+  }
+  return text != "off";
+}
+
 // Uploads the first bytes, and returns the rest.
 template <typename AnyKernel>
 std::span<const std::byte> upload_piece(std::byte* target, std::span<const std::byte> bytes,
@@ -49,6 +60,7 @@ class CudaQueue final : public Queue {
         failure_(options.failure ? options.failure : std::make_shared<Failure>()),
         options_(options),
         log_(log),
+        captures_unasked_(graphs_from_environment()),
         compute_(create_stream(gpu)),
         // Transfers go first when a multiprocessor comes free, or they would not overlap.
         transfer_(create_stream(gpu, true)),
@@ -278,6 +290,7 @@ class CudaQueue final : public Queue {
   // Runs `body`, which only captures, with a Failure of its own that nobody hears of.
   template <typename Body>
   void capture_unasked(const Body& body) {
+    if (!captures_unasked_) return;
     const std::shared_lock gate(capture_gate(gpu_), std::try_to_lock);
     if (!gate || failure_->raised()) return;
     std::shared_ptr<Failure> real = std::exchange(failure_, std::make_shared<Failure>());
@@ -316,6 +329,7 @@ class CudaQueue final : public Queue {
   std::shared_ptr<Failure> failure_;
   QueueOptions options_;
   Log log_;
+  bool captures_unasked_;
   OwnedStream compute_;
   OwnedStream transfer_;
   OwnedStream setup_;  // For prepare(), which must not wait for a run.

@@ -196,8 +196,13 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int /*g
   return cudaSuccess;
 }
 
+// Unlike other waits, it spoils a capture in any mode.
 cudaError_t cudaDeviceSynchronize() {
   Call call;
+  if (const auto captures = call->captures(); !captures.empty()) {
+    for (mocks::Capture* capture : captures) capture->spoiled = true;
+    return call.refuse("cudaDeviceSynchronize spoiled a capture");
+  }
   if (!call.allowed_in_capture("cudaDeviceSynchronize")) return cudaErrorStreamCaptureUnsupported;
   return call.wait(call->unfinished(Machine::current_gpu()));
 }

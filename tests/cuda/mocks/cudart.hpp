@@ -11,6 +11,8 @@ cudaStreamCaptureMode& capture_mode();
 // Holds the machine's lock for one call.
 class Call {
  public:
+  Call() { Machine::get().begin_call(); }
+
   Machine* operator->() const { return &Machine::get(); }
   Machine::Lock& lock() { return lock_; }
 

@@ -74,6 +74,20 @@ cudaStream_t Machine::blocking_capturer() const {
   return found == streams.end() ? nullptr : *found;
 }
 
+std::vector<Capture*> Machine::captures() const {
+  std::vector<Capture*> found;
+  for (cudaStream_t stream : streams) {
+    if (stream->capture && stream->gpu == current_gpu()) found.push_back(stream->capture.get());
+  }
+  return found;
+}
+
+void Machine::begin_call() {
+  if (synchronize_in == 0 || context() != 0 || captures().empty()) return;
+  if (!count_down(synchronize_in)) return;
+  for (Capture* capture : captures()) capture->spoiled = true;
+}
+
 cudaStream_t Machine::resolve(cudaStream_t stream) {
   if (stream == nullptr) {
     if (cudaStream_t capturer = blocking_capturer()) {
@@ -308,6 +322,11 @@ bool fail_call(int64_t nth) {
 bool drop_wait(int64_t nth) {
   const auto lock = Machine::lock();
   return std::exchange(Machine::get().dropped_wait_in, nth) == 0;
+}
+
+bool synchronize_in_capture(int64_t nth) {
+  const auto lock = Machine::lock();
+  return std::exchange(Machine::get().synchronize_in, nth) == 0;
 }
 
 void set_machine(int driver_version, int num_gpus) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <condition_variable>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -91,6 +92,10 @@ class Machine {
   void free_lane(size_t lane) { free_lanes_.push_back(lane); }
   // A blocking stream of the current GPU that is capturing, which makes the default one unusable.
   [[nodiscard]] cudaStream_t blocking_capturer() const;
+  // Those of the current GPU that are under way, once for each of their streams.
+  [[nodiscard]] std::vector<Capture*> captures() const;
+  // Counts a call for synchronize_in_capture().
+  void begin_call();
   // The stream behind a handle, where null is the current GPU's default stream; or null.
   cudaStream_t resolve(cudaStream_t stream);
 
@@ -125,6 +130,7 @@ class Machine {
   std::vector<std::string> violations;
   int64_t failure_in = 0;
   int64_t dropped_wait_in = 0;
+  int64_t synchronize_in = 0;
   int driver_version = CUDART_VERSION;
   int num_gpus = kNumGpus;
   int nccl_version = kNcclVersion;

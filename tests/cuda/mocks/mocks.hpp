@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <set>
 #include <string>
 #include <vector>
@@ -74,6 +73,10 @@ bool fail_call(int64_t nth);
 
 // The nth cudaStreamWaitEvent from now on is dropped. Returns as fail_call() does.
 bool drop_wait(int64_t nth);
+
+// Just before the nth call from now on that is made on GPU 0 while it has a capture, another thread
+// calls cudaDeviceSynchronize there, which invalidates the capture. Returns as fail_call() does.
+bool synchronize_in_capture(int64_t nth);
 
 // What the runtime says of the machine. A driver version of 0 is no driver.
 void set_machine(int driver_version, int num_gpus);

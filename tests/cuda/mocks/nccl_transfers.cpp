@@ -1,7 +1,6 @@
 // The transfers of the mock of NCCL. As in the real one, a send does not end before it is received,
 // a transfer with a missing peer never ends, and a connection takes memory when it is first used.
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "kernels/common/dtype.hpp"

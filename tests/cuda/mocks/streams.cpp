@@ -59,6 +59,8 @@ cudaError_t spoil(Call& call, cudaStream_t stream, const std::string& rule) {
   return call.refuse(rule);
 }
 
+bool is_spoiled(cudaStream_t stream) { return stream->capture && stream->capture->spoiled; }
+
 bool leads_to_all(const Nodes& tail, const Nodes& nodes) {
   std::set<const Node*> reached;
   for (const auto& node : tail) reached.insert(node.get());
@@ -141,6 +143,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (event->gpu != stream->gpu) return call.refuse("an event recorded on another GPU's stream");
   if (call->fails()) return cudaErrorUnknown;
+  if (is_spoiled(stream)) return cudaErrorStreamCaptureInvalidated;
   if (event->timed) call->enqueue(stream, "a timestamp", [] { return true; });
   event->captured = stream->capture != nullptr;
   event->capture = stream->capture;
@@ -153,6 +156,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   stream = call->resolve(stream);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (call->fails()) return cudaErrorUnknown;
+  if (is_spoiled(stream)) return cudaErrorStreamCaptureInvalidated;
   if (Machine::count_down(call->dropped_wait_in)) return cudaSuccess;
   if (!event->captured) {
     if (stream->capture) return spoil(call, stream, "a capture waits for an event from outside it");
@@ -198,7 +202,7 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
   stream = call->resolve(stream);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   *status = stream->capture ? cudaStreamCaptureStatusActive : cudaStreamCaptureStatusNone;
-  if (stream->capture && stream->capture->spoiled) *status = cudaStreamCaptureStatusInvalidated;
+  if (is_spoiled(stream)) *status = cudaStreamCaptureStatusInvalidated;
   return cudaSuccess;
 }
 
