@@ -12,10 +12,11 @@ if(TARGET checkpoint_core_test)
   endforeach()
 endif()
 
-muon_add_gtest(checkpoint_api SOURCES api_test.cpp LIBRARIES muon_test_support muon)
+muon_add_gtest(checkpoint_api SOURCES api_test.cpp samples_test.cpp LIBRARIES muon_test_support muon)
 if(TARGET checkpoint_api_test)
   target_compile_definitions(checkpoint_api_test PRIVATE
-                             "MUON_VERSION_1_SAMPLE=\"${CMAKE_CURRENT_SOURCE_DIR}/version-1\"")
+                             "MUON_SAMPLES=\"${CMAKE_CURRENT_SOURCE_DIR}\"")
+  set_target_properties(checkpoint_api_test PROPERTIES UNITY_BUILD ON)
 endif()
 
 # The rest runs once, in the build without a sanitizer.

@@ -3,51 +3,22 @@
 
 #include <cstring>
 
+#include "tests/checkpoint/calls.hpp"
 #include "tests/checkpoint/scratch.hpp"
 #include "tests/support/compare.hpp"
 #include "tests/support/examples.hpp"
 #include "tests/support/generator.hpp"
-#include "tests/support/harness.hpp"
 
 namespace muon::test {
 namespace {
 
-// A step's tensors hold the weights and the caller's state.
-muon_checkpoint_desc describe_checkpoint(Rank& rank, const Scratch& folder,
-                                         int32_t flags = MUON_CHECKPOINT_WEIGHTS) {
-  muon_checkpoint_desc desc = initial(muon_checkpoint_desc_init);
-  desc.path = folder.path().c_str();
-  desc.flags = flags;
-  desc.tensors = rank.tensors.data();
-  desc.num_tensors = static_cast<int32_t>(rank.tensors.size());
-  return desc;
-}
-
-muon_status save(Rank& rank, const muon_checkpoint_desc& desc) {
-  return muon_optimizer_save(rank.optimizer.get(), &desc);
-}
-
-muon_status load(Rank& rank, const muon_checkpoint_desc& desc) {
-  return muon_optimizer_load(rank.optimizer.get(), &desc);
-}
-
 bool last_error_has(const char* part) { return std::strstr(muon_last_error(), part) != nullptr; }
-
-// Calls `body` on each rank with a new optimizer and its first step prepared.
-void on_ranks(const Scenario& scenario, const std::function<void(Rank&)>& body) {
-  Backend backend;
-  for_each_rank(scenario, backend, [&](Rank& rank) {
-    check(rank.create());
-    rank.prepare(0);
-    body(rank);
-  });
-}
 
 // The unbroken run, which saves once it has taken `steps`.
 Results run_and_save(Scenario scenario, int steps, const Scratch& folder,
                      int32_t flags = MUON_CHECKPOINT_WEIGHTS) {
   scenario.before_step = [&](int step, Rank& rank) {
-    if (step == steps) check(save(rank, describe_checkpoint(rank, folder, flags)));
+    if (step == steps) check(save(rank, describe_checkpoint(rank, folder.path(), flags)));
   };
   return run(scenario);
 }
@@ -55,7 +26,7 @@ Results run_and_save(Scenario scenario, int steps, const Scratch& folder,
 Results resume(const Scenario& scenario, int first_step, const Scratch& folder) {
   std::vector<Record> snapshots(scenario.num_ranks());
   on_ranks(scenario, [&](Rank& rank) {
-    check(load(rank, describe_checkpoint(rank, folder)));
+    check(load(rank, describe_checkpoint(rank, folder.path())));
     for (int step = first_step; step < scenario.steps; ++step) {
       rank.prepare(step);
       check(rank.step());
@@ -133,7 +104,7 @@ TEST(Checkpoint, AnotherRulesStateIsRefusedByName) {
   for (const Scenario& other : {by_columns, dion}) {
     on_ranks(other, [&](Rank& rank) {
       const Record before = rank.snapshot();
-      EXPECT_EQ(load(rank, describe_checkpoint(rank, folder)), MUON_ERROR_INVALID_ARGUMENT);
+      EXPECT_EQ(load(rank, describe_checkpoint(rank, folder.path())), MUON_ERROR_INVALID_ARGUMENT);
       EXPECT_TRUE(last_error_has("w")) << muon_last_error();
       EXPECT_EQ(rank.snapshot(), before);
     });
@@ -174,13 +145,13 @@ TEST(Checkpoint, WeightsAreSavedAndLoadedOnlyOnRequest) {
   const Scratch folder;
   run_and_save(scenario, 1, folder, 0);
   on_ranks(scenario, [&](Rank& rank) {
-    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder)), MUON_ERROR_INVALID_ARGUMENT);
+    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder.path())), MUON_ERROR_INVALID_ARGUMENT);
     EXPECT_TRUE(last_error_has("w: the checkpoint was saved without its weight"));
   });
   run_and_save(scenario, 1, folder);
   on_ranks(scenario, [&](Rank& rank) {
     const Record before = rank.snapshot();
-    check(load(rank, describe_checkpoint(rank, folder, 0)));
+    check(load(rank, describe_checkpoint(rank, folder.path(), 0)));
     EXPECT_EQ(rank.read(0, MUON_ROLE_WEIGHT), before[0]);
     EXPECT_NE(rank.read(0, MUON_ROLE_MOMENTUM), before[1]);
   });
@@ -204,7 +175,7 @@ TEST(Checkpoint, DamageThatOneRankFindsChangesNoRankAndTrainingGoesOn) {
   folder.write(name, bytes);
 
   scenario.before_step = [&](int /*step*/, Rank& rank) {
-    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder)), MUON_ERROR_CORRUPT);
+    EXPECT_EQ(load(rank, describe_checkpoint(rank, folder.path())), MUON_ERROR_CORRUPT);
     EXPECT_TRUE(last_error_has(name.c_str())) << muon_last_error();
   };
   EXPECT_EQ(compare_bits(scenario, run(scenario), unbroken), "");
@@ -236,7 +207,7 @@ TEST(Checkpoint, BadInputOnOneRankIsReportedOnAll) {
     const Record before = rank.snapshot();
     for (const Mistake& mistake : mistakes) {
       rank.prepare(0);
-      muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+      muon_checkpoint_desc desc = describe_checkpoint(rank, folder.path());
       if (rank.rank == 1) mistake.make(desc, rank);
       for (const auto call : {save, load}) {
         EXPECT_EQ(call(rank, desc), mistake.status) << mistake.message;
@@ -244,7 +215,7 @@ TEST(Checkpoint, BadInputOnOneRankIsReportedOnAll) {
       }
     }
     rank.prepare(0);
-    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder.path());
     EXPECT_EQ((rank.rank == 0 ? save : load)(rank, desc), MUON_ERROR_MISMATCH);
     EXPECT_EQ(muon_optimizer_save(rank.optimizer.get(), rank.rank == 0 ? &desc : nullptr),
               MUON_ERROR_INVALID_ARGUMENT);
@@ -262,49 +233,12 @@ TEST(Checkpoint, ItIsRefusedDuringAStepAndWithoutAnOptimizer) {
     muon_step* step = nullptr;
     check(muon_step_begin(rank.optimizer.get(), &early, &step));
     const Handle<muon_step> owner(step);
-    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder);
+    const muon_checkpoint_desc desc = describe_checkpoint(rank, folder.path());
     EXPECT_EQ(save(rank, desc), MUON_ERROR_INVALID_STATE);
     EXPECT_EQ(load(rank, desc), MUON_ERROR_INVALID_STATE);
     EXPECT_EQ(muon_optimizer_save(nullptr, &desc), MUON_ERROR_INVALID_ARGUMENT);
   });
   EXPECT_TRUE(folder.names().empty());
-}
-
-// Saves for test_safetensors.py, which runs this test with the variable set. Otherwise it loads
-// what version 1 of the format saved, which every later library must read.
-TEST(Checkpoint, TheSampleHoldsItsKnownValues) {
-  const char* target = std::getenv("MUON_SAVE_SAMPLE");
-  Scenario scenario{.axes = {{"dp", target != nullptr ? 2 : 3}},
-                    .params = {{.name = "größe \"1\"", .shape = {5, 3}, .placements = {shard(1)}},
-                               {.name = "half",
-                                .shape = {3, 3},
-                                .placements = {shard(0)},
-                                .weight_dtype = MUON_DTYPE_BF16,
-                                .state_dtype = MUON_DTYPE_F16},
-                               {.name = "bias", .shape = {7}, .group = 1}},
-                    .groups = {default_group(), preset_group(MUON_PRESET_ADAMW)}};
-  for (Param& param : scenario.params) param.flags = MUON_PARAM_CALLER_STATE;
-  // Element i of the tensor with role r is i + 32 r.
-  const auto known = [&](const muon_tensor& tensor) {
-    Values values(scenario.initial_weight(tensor.param).size());
-    for (size_t i = 0; i < values.size(); ++i)
-      values[i] = static_cast<double>(i) + 32 * tensor.role;
-    return values;
-  };
-  on_ranks(scenario, [&](Rank& rank) {
-    std::erase_if(rank.tensors, [](const auto& tensor) { return tensor.role == MUON_ROLE_GRAD; });
-    const Scratch unused;
-    muon_checkpoint_desc desc = describe_checkpoint(rank, unused);
-    desc.path = target != nullptr ? target : MUON_VERSION_1_SAMPLE;
-    if (target == nullptr) check(load(rank, desc));
-    const Record loaded = rank.snapshot();
-
-    for (const muon_tensor& one : rank.tensors) rank.local(one.param, one.role).scatter(known(one));
-    const std::array<int64_t, 3> counts = {7, 8, 9};
-    check(muon_optimizer_set_step_counts(rank.optimizer.get(), counts.data(), 3));
-    if (target != nullptr) return check(save(rank, desc));
-    EXPECT_EQ(loaded, rank.snapshot());
-  });
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ class Sample(unittest.TestCase):
         cls.addClassCleanup(scratch.cleanup)
         cls.folder = pathlib.Path(scratch.name)
         environment = {**os.environ, "MUON_SAVE_SAMPLE": scratch.name}
-        command = [sys.argv[1], "--gtest_filter=*TheSample*", "--gtest_brief"]
+        command = [sys.argv[1], "--gtest_filter=Samples.TheFirst*", "--gtest_brief"]
         subprocess.run(command, env=environment, check=True)
 
     def test_the_files_load_whole_and_hold_each_element_once(self):
