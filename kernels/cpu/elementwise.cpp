@@ -40,15 +40,15 @@ bool results(const Decision decision, const Change change, Dtype dtype, const fl
 
 // As results() in place, for a bf16 weight whose elements have these global indices.
 bool results_at_random(const Decision decision, const Change change, const Walk& indices,
-                       const BlockPlace& site, const float* current, const float* direction,
+                       const BlockPlace& place, const float* current, const float* direction,
                        float* target) {
-  const int64_t first = site.offset_in(indices);
+  const int64_t first = place.offset_in(indices);
   const int64_t column_step = indices.stride[kRouteDims - 1];
   uint32_t any = 0;
-  for (int64_t row = 0; row < site.rows; ++row) {
-    const int64_t row_start = first + row * indices.stride[site.across];
-    for (int64_t column = 0; column < site.columns; ++column) {
-      const int64_t i = row * site.columns + column;
+  for (int64_t row = 0; row < place.rows; ++row) {
+    const int64_t row_start = first + row * indices.stride[place.across];
+    for (int64_t column = 0; column < place.columns; ++column) {
+      const int64_t i = row * place.columns + column;
       const float result =
           rounded_at_random(current[i] + delta_of(change, current[i], direction[i]),
                             decision.rounding_key, row_start + column * column_step);
@@ -64,11 +64,11 @@ bool results_at_random(const Decision decision, const Change change, const Walk&
 class Weights {
  public:
   // NOLINTNEXTLINE(*-member-init): `current_` is written before it is read.
-  Weights(const RouteStep& step, const BlockPlace& site)
+  Weights(const RouteStep& step, const BlockPlace& place)
       : binding_(step.binding),
-        count_(site.size()),
-        master_block_(site.in(binding_.master, step.route.state)),
-        weight_(site.in(binding_.weight, step.route.weight)) {}
+        count_(place.size()),
+        master_block_(place.in(binding_.master, step.route.state)),
+        weight_(place.in(binding_.weight, step.route.weight)) {}
 
   const float* read() {
     if (binding_.weight.data == nullptr) return kZeros;
@@ -87,12 +87,12 @@ class Weights {
   }
 
   // `current` is what read() gave.
-  bool add(const RouteStep& step, const BlockPlace& site, const Change& change,
+  bool add(const RouteStep& step, const BlockPlace& place, const Change& change,
            const float* current, const float* direction) {
     const Decision& decision = step.decision;
     float* weight = weight_.floats();
     const bool dropped = decision.stochastic
-                             ? results_at_random(decision, change, step.route.index, site, current,
+                             ? results_at_random(decision, change, step.route.index, place, current,
                                                  direction, weight)
                              : results<true>(decision, change, binding_.weight.dtype, current,
                                              direction, weight, count_);
@@ -109,20 +109,21 @@ class Weights {
   alignas(64) float current_[kMaxBlockSize];
 };
 
-bool apply(const RouteStep& step, const BlockPlace& site, const Change& change, Weights& weights,
+bool apply(const RouteStep& step, const BlockPlace& place, const Change& change, Weights& weights,
            const float* current, const float* direction) {
   const TensorRef& update = step.binding.update;
-  if (update.data == nullptr) return weights.add(step, site, change, current, direction);
-  Staged staged(site.in(update, step.route.update));
+  if (update.data == nullptr) return weights.add(step, place, change, current, direction);
+  Staged staged(place.in(update, step.route.update));
   const bool dropped = results<false>(step.decision, change, update.dtype, current, direction,
-                                      staged.floats(), site.size());
+                                      staged.floats(), place.size());
   staged.write();
   return dropped;
 }
 
 // Whether the parameter is left as it is, in which case this does all that has to be done.
-bool leaves_alone(const RouteStep& step, const BlockPlace& site) {
-  if (step.decision.action == Action::kSkip) clear(site.in(step.binding.update, step.route.update));
+bool leaves_alone(const RouteStep& step, const BlockPlace& place) {
+  if (step.decision.action == Action::kSkip)
+    clear(place.in(step.binding.update, step.route.update));
   return step.decision.action != Action::kUpdate;
 }
 
@@ -163,13 +164,13 @@ void adapt(const Decision decision, const float* results, float* __restrict vari
 }
 
 // Most blocks have no chosen element, and their momentum is then not even read.
-void decay_slices(const RouteStep& step, const BlockPlace& site, const float* results) {
+void decay_slices(const RouteStep& step, const BlockPlace& place, const float* results) {
   const Decision decision = step.decision;
-  const int64_t count = site.size();
+  const int64_t count = place.size();
   uint32_t any = 0;
   for (int64_t i = 0; i < count; ++i) any |= is_chosen(results[i]) ? ~0U : 0U;
   if (any == 0) return;
-  Staged staged(site.in(step.binding.momentum, step.route.state));
+  Staged staged(place.in(step.binding.momentum, step.route.state));
   float* momentum = staged.read();
   for (int64_t i = 0; i < count; ++i)
     momentum[i] = after_slicing(decision, results[i], momentum[i]);
@@ -185,13 +186,13 @@ int32_t count_coarse(const Forecast forecast, const float* weight, int64_t count
 }  // namespace
 
 Findings scan(const Kernels& kernels, const RouteStep& step, const Forecast& forecast,
-              const BlockPlace& site) {
+              const BlockPlace& place) {
   return in_widest_vectors([&] {
-    const int64_t count = site.size();
-    Staged staged_grad(site.in(step.binding.grad, step.route.grad));
-    Staged momentum(site.in(step.binding.momentum, step.route.state));
-    Staged variance(site.in(step.binding.variance, step.route.state));
-    Weights weights(step, site);
+    const int64_t count = place.size();
+    Staged staged_grad(place.in(step.binding.grad, step.route.grad));
+    Staged momentum(place.in(step.binding.momentum, step.route.state));
+    Staged variance(place.in(step.binding.variance, step.route.state));
+    Weights weights(step, place);
     const bool has_variance = step.binding.variance.data != nullptr;
     const float* grad = staged_grad.read();
     const float* weight = forecast.reads_weight ? weights.read() : kZeros;
@@ -209,75 +210,75 @@ Findings scan(const Kernels& kernels, const RouteStep& step, const Forecast& for
   });
 }
 
-void pack(const RouteStep& step, const BlockPlace& site) {
+void pack(const RouteStep& step, const BlockPlace& place) {
   in_widest_vectors([&] {
     const Route& route = step.route;
-    const Block buffer = route.buffered ? site.in(step.workspace, route.buffer) : Block{};
+    const Block buffer = route.buffered ? place.in(step.workspace, route.buffer) : Block{};
     if (step.decision.action != Action::kUpdate) {
       clear(buffer);
       return;
     }
-    Staged grad(site.in(step.binding.grad, route.grad));
-    Staged momentum(site.in(step.binding.momentum, route.state));
+    Staged grad(place.in(step.binding.grad, route.grad));
+    Staged momentum(place.in(step.binding.momentum, route.state));
     Staged direction(buffer);
-    Weights weights(step, site);
+    Weights weights(step, place);
     advance(step.decision, grad.read(), step.decision.l2 != 0 ? weights.read() : kZeros,
-            momentum.read(), direction.floats(), site.size());
+            momentum.read(), direction.floats(), place.size());
     momentum.write();
     if (route.buffered) direction.write();
   });
 }
 
-bool unpack(const RouteStep& step, const Change& change, const BlockPlace& site) {
+bool unpack(const RouteStep& step, const Change& change, const BlockPlace& place) {
   return in_widest_vectors([&] {
-    if (leaves_alone(step, site)) return false;
-    Staged buffer(site.in(step.workspace, step.route.buffer));
+    if (leaves_alone(step, place)) return false;
+    Staged buffer(place.in(step.workspace, step.route.buffer));
     const float* direction = buffer.read();
-    if (step.decision.traits.slicing != Slicing::kNone) decay_slices(step, site, direction);
+    if (step.decision.traits.slicing != Slicing::kNone) decay_slices(step, place, direction);
     alignas(64) float quotients[kMaxBlockSize];
     if (step.decision.traits.adaptation == Adaptation::kPerElement) {
-      Staged variance(site.in(step.binding.variance, step.route.state));
-      adapt(step.decision, direction, variance.read(), quotients, site.size());
+      Staged variance(place.in(step.binding.variance, step.route.state));
+      adapt(step.decision, direction, variance.read(), quotients, place.size());
       variance.write();
       direction = quotients;
     }
-    Weights weights(step, site);
-    return apply(step, site, change, weights, weights.read(), direction);
+    Weights weights(step, place);
+    return apply(step, place, change, weights, weights.read(), direction);
   });
 }
 
-ExactSum sum_quotients(const RouteStep& step, const SumUnits& units, const BlockPlace& site) {
+ExactSum sum_quotients(const RouteStep& step, const SumUnits& units, const BlockPlace& place) {
   return in_widest_vectors([&] {
-    Staged buffer(site.in(step.workspace, step.route.buffer));
+    Staged buffer(place.in(step.workspace, step.route.buffer));
     alignas(64) float variance[kMaxBlockSize];
     alignas(64) float quotients[kMaxBlockSize];
-    gather(site.in(step.binding.variance, step.route.state), variance, site.columns);
-    adapt(step.decision, buffer.read(), variance, quotients, site.size());
+    gather(place.in(step.binding.variance, step.route.state), variance, place.columns);
+    adapt(step.decision, buffer.read(), variance, quotients, place.size());
     ExactSum sum;
-    for (int64_t i = 0; i < site.size(); ++i) sum = combine(sum, square_of(units, quotients[i]));
+    for (int64_t i = 0; i < place.size(); ++i) sum = combine(sum, square_of(units, quotients[i]));
     return sum;
   });
 }
 
-bool elementwise(const RouteStep& step, const Change& change, const BlockPlace& site) {
+bool elementwise(const RouteStep& step, const Change& change, const BlockPlace& place) {
   return in_widest_vectors([&] {
-    if (leaves_alone(step, site)) return false;
-    Staged grad(site.in(step.binding.grad, step.route.grad));
-    Staged momentum(site.in(step.binding.momentum, step.route.state));
-    Staged variance(site.in(step.binding.variance, step.route.state));
-    Weights weights(step, site);
+    if (leaves_alone(step, place)) return false;
+    Staged grad(place.in(step.binding.grad, step.route.grad));
+    Staged momentum(place.in(step.binding.momentum, step.route.state));
+    Staged variance(place.in(step.binding.variance, step.route.state));
+    Weights weights(step, place);
     const float* current = weights.read();
     alignas(64) float direction[kMaxBlockSize];
     const bool has_variance = step.binding.variance.data != nullptr;
     float* variances = has_variance ? variance.read() : variance.floats();
-    if (!has_variance) std::fill_n(variances, site.size(), 0.0F);
+    if (!has_variance) std::fill_n(variances, place.size(), 0.0F);
     with_formula(step.decision.traits.formula, [&](auto formula) {
       advance<formula()>(step.decision, grad.read(), current, momentum.read(), variances, direction,
-                         site.size());
+                         place.size());
     });
     momentum.write();
     if (has_variance) variance.write();
-    return apply(step, site, change, weights, current, direction);
+    return apply(step, place, change, weights, current, direction);
   });
 }
 

@@ -17,12 +17,12 @@ struct RouteStep {
 };
 
 Findings scan(const Kernels& kernels, const RouteStep& step, const Forecast& forecast,
-              const BlockPlace& site);
-void pack(const RouteStep& step, const BlockPlace& site);
+              const BlockPlace& place);
+void pack(const RouteStep& step, const BlockPlace& place);
 // These two return whether a result is_dropped().
-bool unpack(const RouteStep& step, const Change& change, const BlockPlace& site);
-bool elementwise(const RouteStep& step, const Change& change, const BlockPlace& site);
-ExactSum sum_quotients(const RouteStep& step, const SumUnits& units, const BlockPlace& site);
+bool unpack(const RouteStep& step, const Change& change, const BlockPlace& place);
+bool elementwise(const RouteStep& step, const Change& change, const BlockPlace& place);
+ExactSum sum_quotients(const RouteStep& step, const SumUnits& units, const BlockPlace& place);
 void copy_scaled(const Block& source, const Block& target, float scale);
 
 }  // namespace muon::cpu

@@ -61,16 +61,16 @@ Tiling::Tiling(const int64_t (&extent)[kRouteDims], std::initializer_list<const 
 
 int64_t Tiling::num_blocks() const { return count_[0] * count_[1] * count_[2] * count_[3]; }
 
-BlockPlace Tiling::site(int64_t block) const {
-  BlockPlace site;
+BlockPlace Tiling::place_of(int64_t block) const {
+  BlockPlace place;
   for (int dim = kLast; dim >= 0 && block > 0; --dim) {
-    site.index[dim] = block % count_[dim] * step_[dim];
+    place.index[dim] = block % count_[dim] * step_[dim];
     block /= count_[dim];
   }
-  site.across = across_;
-  site.rows = std::min(step_[across_], extent_[across_] - site.index[across_]);
-  site.columns = std::min(step_[kLast], extent_[kLast] - site.index[kLast]);
-  return site;
+  place.across = across_;
+  place.rows = std::min(step_[across_], extent_[across_] - place.index[across_]);
+  place.columns = std::min(step_[kLast], extent_[kLast] - place.index[kLast]);
+  return place;
 }
 
 }  // namespace muon::cpu

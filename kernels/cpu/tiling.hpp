@@ -28,7 +28,7 @@ class Tiling {
 
   [[nodiscard]] int64_t num_blocks() const;
   [[nodiscard]] int64_t block_size() const { return step_[across_] * step_[kRouteDims - 1]; }
-  [[nodiscard]] BlockPlace site(int64_t block) const;
+  [[nodiscard]] BlockPlace place_of(int64_t block) const;
 
  private:
   int64_t extent_[kRouteDims] = {};

@@ -87,28 +87,28 @@ std::vector<checkpoint::HeldParam> describe_params(Optimizer& optimizer,
   return params;
 }
 
-checkpoint::Call read_request(Optimizer& optimizer, const muon_checkpoint_desc& desc,
-                              Direction direction) {
+checkpoint::Call read_call(Optimizer& optimizer, const muon_checkpoint_desc& desc,
+                           Direction direction) {
   read_flags(desc.flags, MUON_CHECKPOINT_WEIGHTS);
   if (desc.path == nullptr || *desc.path == '\0') refuse("the checkpoint's path is empty");
   const Context& context = *optimizer.context();
-  checkpoint::Call request{.path = desc.path, .log = context.log};
+  checkpoint::Call call{.path = desc.path, .log = context.log};
   if (context.device_kind != MUON_DEVICE_CPU) {
     context.device->synchronize();
-    request.device_copy = [&context](void* target, const void* source, int64_t bytes) {
+    call.device_copy = [&context](void* target, const void* source, int64_t bytes) {
       context.device->copy(target, source, bytes, nullptr);
     };
   }
-  request.params = describe_params(optimizer, desc, direction);
-  return request;
+  call.params = describe_params(optimizer, desc, direction);
+  return call;
 }
 
 // Only a failing device stops a load once it has begun to write, and the state is then a mixture.
 // So it is if the step counts cannot follow the tensors.
-void load(Optimizer& optimizer, const checkpoint::Call& request, const checkpoint::Peers& peers) {
+void load(Optimizer& optimizer, const checkpoint::Call& call, const checkpoint::Peers& peers) {
   bool written = false;
   try {
-    const std::vector<int64_t> counts = checkpoint::load(request, peers);
+    const std::vector<int64_t> counts = checkpoint::load(call, peers);
     written = true;
     optimizer.stepper().set_counts(std::span(counts).first(optimizer.plan()->params.size()));
   } catch (const Error& error) {
@@ -120,8 +120,8 @@ void load(Optimizer& optimizer, const checkpoint::Call& request, const checkpoin
   }
 }
 
-muon_status transfer(muon_optimizer* handle, const muon_checkpoint_desc* given,
-                     Direction direction) {
+muon_status save_or_load(muon_optimizer* handle, const muon_checkpoint_desc* given,
+                         Direction direction) {
   return enter(handle, [&] {
     Optimizer& optimizer = *checked(handle).optimizer;
     const std::scoped_lock lock(optimizer.mutex());
@@ -130,20 +130,21 @@ muon_status transfer(muon_optimizer* handle, const muon_checkpoint_desc* given,
     optimizer.check_usable();  // A step that was still queued may have failed.
 
     Channel* channel = optimizer.channel();
-    checkpoint::Call request;
-    std::vector<DigestEntry> call;
+    checkpoint::Call call;
+    std::vector<DigestEntry> digest;
     agree(channel, [&] {
       const muon_checkpoint_desc desc = read_struct(given, "muon_checkpoint_desc");
-      request = read_request(optimizer, desc, direction);
-      call.push_back({concat(direction == Direction::kSave ? "a save" : "a load",
-                             desc.flags != 0 ? " with" : " without", " MUON_CHECKPOINT_WEIGHTS")});
+      call = read_call(optimizer, desc, direction);
+      digest.push_back(
+          {concat(direction == Direction::kSave ? "a save" : "a load",
+                  desc.flags != 0 ? " with" : " without", " MUON_CHECKPOINT_WEIGHTS")});
     });
-    check_alike(channel, call);
+    check_alike(channel, digest);
 
     const checkpoint::Peers peers{
         optimizer.rank(), [channel](const std::string& own) { return all_gather(channel, own); }};
-    if (direction == Direction::kLoad) return load(optimizer, request, peers);
-    checkpoint::save(request, peers);
+    if (direction == Direction::kLoad) return load(optimizer, call, peers);
+    checkpoint::save(call, peers);
   });
 }
 
@@ -151,9 +152,9 @@ muon_status transfer(muon_optimizer* handle, const muon_checkpoint_desc* given,
 }  // namespace muon
 
 muon_status muon_optimizer_save(muon_optimizer* optimizer, const muon_checkpoint_desc* desc) {
-  return muon::transfer(optimizer, desc, muon::Direction::kSave);
+  return muon::save_or_load(optimizer, desc, muon::Direction::kSave);
 }
 
 muon_status muon_optimizer_load(muon_optimizer* optimizer, const muon_checkpoint_desc* desc) {
-  return muon::transfer(optimizer, desc, muon::Direction::kLoad);
+  return muon::save_or_load(optimizer, desc, muon::Direction::kLoad);
 }

@@ -1,7 +1,6 @@
 #include "src/checkpoint/catalog.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <utility>
 

@@ -38,9 +38,9 @@ struct Call {
 };
 
 // Both are collective, and an error on any rank is thrown on all.
-void save(const Call& request, const Peers& peers);
+void save(const Call& call, const Peers& peers);
 // Gives each parameter's step count. No tensor changes until every rank has read and checked all
 // that it needs.
-std::vector<int64_t> load(const Call& request, const Peers& peers);
+std::vector<int64_t> load(const Call& call, const Peers& peers);
 
 }  // namespace muon::checkpoint

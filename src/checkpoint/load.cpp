@@ -136,33 +136,33 @@ std::vector<Overlap> find_overlaps(std::span<const int64_t> pieces, size_t count
 
 class Loader {
  public:
-  explicit Loader(const Call& request) : request_(request), transfer_(request.device_copy) {}
+  explicit Loader(const Call& call) : call_(call), copier_(call.device_copy) {}
 
   // On rank 0.
   std::string read_catalog() {
     std::string first_line;
-    const Folder& folder = folder_.emplace(request_.path);
+    const Folder& folder = folder_.emplace(call_.path);
     const Manifest manifest = about(kManifestName, [&] {
       const std::optional<std::string> text = read_manifest_text(folder);
       if (!text) report_no_manifest();
       first_line = text->substr(0, text->find('\n'));
       return parse_manifest(*text);
     });
-    Catalog catalog = make_catalog(manifest, request_.params);
+    Catalog catalog = make_catalog(manifest, call_.params);
     catalog.first_line = std::move(first_line);
     return to_bytes(catalog);
   }
 
   // Reads and checks everything, and changes nothing.
   void stage(const Catalog& catalog, int32_t rank) {
-    const Folder& folder = folder_ ? *folder_ : folder_.emplace(request_.path);
+    const Folder& folder = folder_ ? *folder_ : folder_.emplace(call_.path);
     if (rank != 0 && !manifest_starts_with(folder, catalog.first_line)) {
       fail(MUON_ERROR_MISMATCH, "ranks 0 and ", rank,
            " found different checkpoints; all ranks must name one folder");
     }
     Needs needs;
-    for (size_t i = 0; i < request_.params.size(); ++i)
-      plan(request_.params[i], catalog, catalog.entries[i], needs);
+    for (size_t i = 0; i < call_.params.size(); ++i)
+      plan(call_.params[i], catalog, catalog.entries[i], needs);
     for (const auto& entry : needs) {
       const FileRecord& file = catalog.files[entry.first];
       about(file.name, [&] { read(folder, file, entry.second); });
@@ -172,8 +172,8 @@ class Loader {
   // Allocates nothing, so only a failing device can stop it halfway.
   std::vector<int64_t> apply() {
     for (const Incoming& staged : staged_) {
-      transfer_.write(staged.block(), staged.where().sizes(), staged.tensor->dtype,
-                      staged.bytes.data());
+      copier_.write(staged.block(), staged.where().sizes(), staged.tensor->dtype,
+                    staged.bytes.data());
     }
     return std::move(steps_);
   }
@@ -200,7 +200,7 @@ class Loader {
       for (const HeldTensor& tensor : param.tensors) {
         staged_.push_back({&param, &tensor, box,
                            std::vector<std::byte>(held.elements() * size_of(tensor.dtype))});
-        transfer_.reserve(tensor.blocks[box], held.sizes(), tensor.dtype);
+        copier_.reserve(tensor.blocks[box], held.sizes(), tensor.dtype);
       }
     }
     const Numbers& files = catalog.lists[entry.files];
@@ -226,9 +226,9 @@ class Loader {
     }
   }
 
-  const Call& request_;
+  const Call& call_;
   std::optional<Folder> folder_;
-  DenseCopier transfer_;
+  DenseCopier copier_;
   // By the list of the saved boxes, and this rank's boxes.
   std::map<std::pair<int64_t, std::vector<Box>>, std::vector<Overlap>> overlaps_;
   std::vector<Incoming> staged_;
@@ -237,9 +237,9 @@ class Loader {
 
 }  // namespace
 
-std::vector<int64_t> load(const Call& request, const Peers& peers) {
-  Loader loader(request);
-  about(concat("cannot load ", request.path), [&] {
+std::vector<int64_t> load(const Call& call, const Peers& peers) {
+  Loader loader(call);
+  about(concat("cannot load ", call.path), [&] {
     const std::vector<std::string> said =
         peers.together([&] { return peers.rank == 0 ? loader.read_catalog() : ""; });
     peers.together([&] {

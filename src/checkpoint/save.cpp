@@ -20,7 +20,7 @@ namespace muon::checkpoint {
 namespace {
 
 // Replicas cut a box between them only into parts of about this many elements or more.
-constexpr int64_t kShareElements = int64_t{1} << 18;
+constexpr int64_t kPieceElements = int64_t{1} << 18;
 
 // A piece that this rank writes.
 struct Assignment {
@@ -31,7 +31,7 @@ struct Assignment {
 
 // Cuts along the first dimension that is long enough, which keeps the pieces' rows long.
 std::vector<Box> cut(const Box& box, int64_t replicas) {
-  const int64_t wanted = std::min(replicas, box.elements() / kShareElements);
+  const int64_t wanted = std::min(replicas, box.elements() / kPieceElements);
   if (wanted < 2) return {box};
   const std::span<const int64_t> sizes = box.sizes();
   auto side = std::ranges::find_if(sizes, [&](int64_t size) { return size >= wanted; });
@@ -49,9 +49,9 @@ std::vector<Box> cut(const Box& box, int64_t replicas) {
 
 // Each piece goes to the replica that has the least to write so far. Loads are kept for each set of
 // replicas, whose members all see the same pieces, and so agree without communication.
-std::vector<Assignment> choose_shares(const std::vector<HeldParam>& params, int32_t rank) {
+std::vector<Assignment> assign_pieces(const std::vector<HeldParam>& params, int32_t rank) {
   std::map<std::vector<int32_t>, std::vector<int64_t>> loads_by_replicas;
-  std::vector<Assignment> shares;
+  std::vector<Assignment> assignments;
   for (size_t index = 0; index < params.size(); ++index) {
     const HeldParam& param = params[index];
     std::vector<int64_t>& loads = loads_by_replicas[param.replicas];
@@ -65,33 +65,34 @@ std::vector<Assignment> choose_shares(const std::vector<HeldParam>& params, int3
         const auto least = std::ranges::min_element(loads);
         *least += piece.elements() * count_of(param.tensors);
         if (param.replicas[least - loads.begin()] != rank) continue;
-        shares.push_back({.param = index, .box = box, .piece = piece});
+        assignments.push_back({.param = index, .box = box, .piece = piece});
       }
     }
   }
-  return shares;
+  return assignments;
 }
 
-FileRecord write_shares(const Call& request, const std::vector<Assignment>& shares,
+FileRecord write_pieces(const Call& call, const std::vector<Assignment>& assignments,
                         const std::string& name) {
-  DenseCopier transfer(request.device_copy);
+  DenseCopier copier(call.device_copy);
   std::vector<OutputTensor> outputs;
-  for (const Assignment& share : shares) {
-    const HeldParam& param = request.params[share.param];
+  for (const Assignment& assignment : assignments) {
+    const HeldParam& param = call.params[assignment.param];
     for (const HeldTensor& tensor : param.tensors) {
       const auto bytes = [&] {
-        StridedData block = tensor.blocks[share.box];
-        block.data += offset_within(param.boxes[share.box], share.piece, block.strides) *
+        StridedData block = tensor.blocks[assignment.box];
+        block.data += offset_within(param.boxes[assignment.box], assignment.piece, block.strides) *
                       size_of(tensor.dtype);
-        return transfer.read(block, share.piece.sizes(), tensor.dtype);
+        return copier.read(block, assignment.piece.sizes(), tensor.dtype);
       };
-      outputs.push_back({.key = tensor_key(param.name, tensor.role, share.piece),
-                         .dtype = tensor.dtype,
-                         .shape = {share.piece.sizes().begin(), share.piece.sizes().end()},
-                         .bytes = bytes});
+      outputs.push_back(
+          {.key = tensor_key(param.name, tensor.role, assignment.piece),
+           .dtype = tensor.dtype,
+           .shape = {assignment.piece.sizes().begin(), assignment.piece.sizes().end()},
+           .bytes = bytes});
     }
   }
-  const Folder folder(request.path);
+  const Folder folder(call.path);
   FileRecord record =
       about(name, [&] { return write_data_file(folder, name, std::move(outputs)); });
   folder.sync();
@@ -110,14 +111,14 @@ std::vector<size_t> by_shape(const std::vector<HeldParam>& params) {
 // Every rank receives every report, so one does not list each parameter. Its items are [origin,
 // extent, first, step, count]: one piece, of `count` parameters at even steps in the order of
 // by_shape().
-std::string list_shares(const std::vector<HeldParam>& params,
-                        const std::vector<Assignment>& shares) {
+std::string list_pieces(const std::vector<HeldParam>& params,
+                        const std::vector<Assignment>& assignments) {
   std::vector<int64_t> place_of(params.size());
   int64_t next = 0;
   for (const size_t index : by_shape(params)) place_of[index] = next++;
   std::map<Box, std::vector<int64_t>> places_by_piece;
-  for (const Assignment& share : shares)
-    places_by_piece[share.piece].push_back(place_of[share.param]);
+  for (const Assignment& assignment : assignments)
+    places_by_piece[assignment.piece].push_back(place_of[assignment.param]);
 
   std::vector<std::string> items;
   for (auto& [piece, places] : places_by_piece) {
@@ -132,14 +133,14 @@ std::string list_shares(const std::vector<HeldParam>& params,
   return join(items, ",", std::identity());
 }
 
-// Writes this rank's file, and tells rank 0 of it: [bytes, checksum, [shares...]]. A rank with
+// Writes this rank's file, and tells rank 0 of it: [bytes, checksum, [pieces...]]. A rank with
 // nothing to write makes no file, and says nothing.
-std::string write_and_report(const Call& request, int32_t rank, const std::string& id) {
-  const std::vector<Assignment> shares = choose_shares(request.params, rank);
-  if (shares.empty()) return "";
-  const FileRecord file = write_shares(request, shares, data_file_name(id, rank));
+std::string write_and_report(const Call& call, int32_t rank, const std::string& id) {
+  const std::vector<Assignment> assignments = assign_pieces(call.params, rank);
+  if (assignments.empty()) return "";
+  const FileRecord file = write_pieces(call, assignments, data_file_name(id, rank));
   return concat("[", file.bytes, ",", json_string(file.header_checksum), ",[",
-                list_shares(request.params, shares), "]]");
+                list_pieces(call.params, assignments), "]]");
 }
 
 Manifest assemble(const std::vector<HeldParam>& params, const std::string& id,
@@ -236,20 +237,20 @@ class Committer {
   Log log_;
 };
 
-void save_together(const Call& request, const Peers& peers) {
+void save_together(const Call& call, const Peers& peers) {
   std::optional<Committer> committer;
   const std::string id = peers.together([&]() -> std::string {
     if (peers.rank != 0) return "";
-    Folder::make(request.path);
+    Folder::make(call.path);
     // What killed saves left may be the very thing that fills the disk.
-    committer.emplace(request.path, request.log).sweep();
+    committer.emplace(call.path, call.log).sweep();
     return new_id();
   })[0];
 
   std::exception_ptr failure;
   std::vector<std::string> reports;
   try {
-    reports = peers.together([&] { return write_and_report(request, peers.rank, id); });
+    reports = peers.together([&] { return write_and_report(call, peers.rank, id); });
   } catch (const Error&) {
     failure = std::current_exception();
   }
@@ -257,7 +258,7 @@ void save_together(const Call& request, const Peers& peers) {
     if (!committer) return "";
     std::exception_ptr refusal;
     try {
-      if (!failure) committer->commit(assemble(request.params, id, reports));
+      if (!failure) committer->commit(assemble(call.params, id, reports));
     } catch (...) {
       refusal = std::current_exception();
     }
@@ -277,8 +278,8 @@ void save_together(const Call& request, const Peers& peers) {
 
 }  // namespace
 
-void save(const Call& request, const Peers& peers) {
-  about(concat("cannot save to ", request.path), [&] { save_together(request, peers); });
+void save(const Call& call, const Peers& peers) {
+  about(concat("cannot save to ", call.path), [&] { save_together(call, peers); });
 }
 
 }  // namespace muon::checkpoint

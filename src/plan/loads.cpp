@@ -3,7 +3,6 @@
 #include <bit>
 #include <map>
 #include <numeric>
-#include <tuple>
 #include <utility>
 
 namespace muon {

@@ -67,13 +67,13 @@ class Player {
     double link = 0;
   };
 
-  struct Slot {
+  struct ModelledStage {
     std::vector<Load> loads;
     ModelledBucket bucket;
   };
 
   void play(Move move, int32_t index) {
-    Slot& stage = stages_[index % plan_.ring_size];
+    ModelledStage& stage = stages_[index % plan_.ring_size];
     ModelledBucket& bucket = stage.bucket;
     const double latency = plan_.description->machine.links.latency_seconds;
     switch (move) {
@@ -106,7 +106,7 @@ class Player {
     }
   }
 
-  void work(Slot& stage) {
+  void work(ModelledStage& stage) {
     ModelledBucket& bucket = stage.bucket;
     if (record_ != nullptr) {
       bucket.flops.resize(clocks_.size());
@@ -146,7 +146,7 @@ class Player {
   const Plan& plan_;
   std::vector<ModelledBucket>* record_;
   LoadCounter counter_;
-  std::vector<Slot> stages_;
+  std::vector<ModelledStage> stages_;
   std::vector<Clock> clocks_;  // By class.
   std::vector<RankCost> costs_;
 };

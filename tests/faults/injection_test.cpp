@@ -1,7 +1,6 @@
 // Fails the Nth allocation, thread start, device call and transfer of a whole job, for every N.
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <latch>
 #include <thread>
 

@@ -1,6 +1,5 @@
 // A peer that fails, among three ranks as threads.
 #include <barrier>
-#include <latch>
 #include <thread>
 
 #include "tests/faults/phases.hpp"

@@ -1,6 +1,5 @@
 // Bytes counted in MPI's profiling interface, against the plan's. Start it on 16 ranks.
 #include <atomic>
-#include <cstdio>
 #include <string>
 
 #include "tests/mpi/processes.hpp"

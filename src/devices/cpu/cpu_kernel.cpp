@@ -34,31 +34,31 @@ class RouteSpans {
       const Tiling& tiling = tilings_.emplace_back(tiling_of(routes[route]));
       const int64_t length = kTaskElements / tiling.block_size();
       for (int64_t begin = 0; begin < tiling.num_blocks(); begin += length) {
-        pieces_.push_back({route, begin, std::min(begin + length, tiling.num_blocks())});
+        spans_.push_back({route, begin, std::min(begin + length, tiling.num_blocks())});
       }
       elements += elements_of(routes[route]);
     }
     seats_ = ceil_div(elements, kTaskElements);
   }
 
-  [[nodiscard]] const std::vector<RouteSpan>& all() const { return pieces_; }
+  [[nodiscard]] const std::vector<RouteSpan>& all() const { return spans_; }
 
   template <typename Visit>
   void for_each(Parallel& parallel, const Visit& visit) const {
-    parallel.for_each(std::ssize(pieces_), seats_,
-                      [&](int64_t index, int64_t /*seat*/) { visit(pieces_[index], index); });
+    parallel.for_each(std::ssize(spans_), seats_,
+                      [&](int64_t index, int64_t /*seat*/) { visit(spans_[index], index); });
   }
 
   template <typename Visit>
-  void for_each_site(const RouteSpan& piece, const Visit& visit) const {
-    for (int64_t block = piece.begin; block < piece.end; ++block) {
-      visit(tilings_[piece.route].site(block));
+  void for_each_place(const RouteSpan& span, const Visit& visit) const {
+    for (int64_t block = span.begin; block < span.end; ++block) {
+      visit(tilings_[span.route].place_of(block));
     }
   }
 
  private:
   std::vector<Tiling> tilings_;
-  std::vector<RouteSpan> pieces_;
+  std::vector<RouteSpan> spans_;
   int64_t seats_ = 1;
 };
 
@@ -69,22 +69,22 @@ class ScanKernel final : public CpuKernel {
   ScanKernel(Scan work, const Memory& memory)
       : work_(std::move(work)),
         memory_(memory),
-        pieces_(
+        spans_(
             work_.routes,
             [](const Route& route) { return Tiling(route.extent, {&route.state, &route.grad}); }),
-        findings_(pieces_.all().size()) {}
+        findings_(spans_.all().size()) {}
 
   void run(const Kernels& kernels, Parallel& parallel) noexcept override {
     const Binding* bindings = memory_.at<Binding>(Space::kArguments);
-    pieces_.for_each(parallel, [&](const RouteSpan& piece, int64_t index) {
-      const Route& route = work_.routes[piece.route];
+    spans_.for_each(parallel, [&](const RouteSpan& span, int64_t index) {
+      const Route& route = work_.routes[span.route];
       const RouteStep step{route, bindings[route.slot]};
       Findings found;
       if (step.binding.grad.data != nullptr) {
         const Forecast forecast =
             forecast_of(step.binding, memory_.at<int64_t>(Space::kCounts)[route.slot]);
-        pieces_.for_each_site(piece, [&](const BlockPlace& site) {
-          found = combine(found, scan(kernels, step, forecast, site));
+        spans_.for_each_place(span, [&](const BlockPlace& place) {
+          found = combine(found, scan(kernels, step, forecast, place));
         });
       }
       findings_[index] = found;
@@ -93,7 +93,7 @@ class ScanKernel final : public CpuKernel {
     size_t index = 0;
     for (int32_t slot = work_.begin; slot < work_.end; ++slot) {
       Findings found;
-      while (index < findings_.size() && work_.routes[pieces_.all()[index].route].slot == slot) {
+      while (index < findings_.size() && work_.routes[spans_.all()[index].route].slot == slot) {
         found = combine(found, findings_[index++]);
       }
       const Binding& binding = bindings[slot];
@@ -108,7 +108,7 @@ class ScanKernel final : public CpuKernel {
  private:
   Scan work_;
   Memory memory_;
-  RouteSpans pieces_;
+  RouteSpans spans_;
   std::vector<Findings> findings_;
 };
 
@@ -141,24 +141,24 @@ template <typename Operation>
 class UpdateKernel final : public CpuKernel {
  public:
   UpdateKernel(const Operation& work, const Memory& memory)
-      : routes_(work.routes), memory_(memory), pieces_(routes_, tiling_of) {
+      : routes_(work.routes), memory_(memory), spans_(routes_, tiling_of) {
     if constexpr (!std::is_same_v<Operation, Elementwise>) {
       workspace_ = {memory.at(Space::kWorkspace), work.wire};
     }
   }
 
   void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
-    pieces_.for_each(parallel, [&](const RouteSpan& piece, int64_t /*index*/) {
-      const Route& route = routes_[piece.route];
+    spans_.for_each(parallel, [&](const RouteSpan& span, int64_t /*index*/) {
+      const Route& route = routes_[span.route];
       const RouteStep step{route, memory_.at<Binding>(Space::kArguments)[route.slot],
                            memory_.at<Decision>(Space::kDecisions)[route.slot], workspace_};
       if constexpr (std::is_same_v<Operation, Pack>) {
-        pieces_.for_each_site(piece, [&](const BlockPlace& site) { pack(step, site); });
+        spans_.for_each_place(span, [&](const BlockPlace& place) { pack(step, place); });
       } else {
         const auto update = std::is_same_v<Operation, Unpack> ? unpack : elementwise;
         const Change change = change_for(step);
-        pieces_.for_each_site(piece, [&](const BlockPlace& site) {
-          if (!update(step, change, site)) return;
+        spans_.for_each_place(span, [&](const BlockPlace& place) {
+          if (!update(step, change, place)) return;
           std::atomic_ref(memory_.at<Outcome>(Space::kOutcomes)[route.slot].dropped).store(1);
         });
       }
@@ -181,7 +181,7 @@ class UpdateKernel final : public CpuKernel {
 
   std::vector<Route> routes_;
   Memory memory_;
-  RouteSpans pieces_;
+  RouteSpans spans_;
   TensorRef workspace_;
 };
 
@@ -190,14 +190,14 @@ class QuotientKernel final : public CpuKernel {
   QuotientKernel(SumQuotients work, const Memory& memory)
       : work_(std::move(work)),
         memory_(memory),
-        pieces_(
+        spans_(
             work_.routes,
             [](const Route& route) { return Tiling(route.extent, {&route.state, &route.buffer}); }),
-        parts_(pieces_.all().size()) {}
+        parts_(spans_.all().size()) {}
 
   void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
-    pieces_.for_each(parallel, [&](const RouteSpan& piece, int64_t index) {
-      const Route& route = work_.routes[piece.route];
+    spans_.for_each(parallel, [&](const RouteSpan& span, int64_t index) {
+      const Route& route = work_.routes[span.route];
       const RouteStep step{route,
                            memory_.at<Binding>(Space::kArguments)[route.slot],
                            memory_.at<Decision>(Space::kDecisions)[route.slot],
@@ -205,8 +205,8 @@ class QuotientKernel final : public CpuKernel {
       ExactSum part;
       if (step.decision.action == Action::kUpdate) {
         const SumUnits units = units_of(step.binding.rule, route);
-        pieces_.for_each_site(piece, [&](const BlockPlace& site) {
-          part = combine(part, sum_quotients(step, units, site));
+        spans_.for_each_place(span, [&](const BlockPlace& place) {
+          part = combine(part, sum_quotients(step, units, place));
         });
       }
       parts_[index] = part;
@@ -214,7 +214,7 @@ class QuotientKernel final : public CpuKernel {
     auto* sums = memory_.at<ExactSum>(Space::kSums);
     std::fill(sums + work_.begin, sums + work_.end, ExactSum{});
     for (size_t index = 0; index < parts_.size(); ++index) {
-      ExactSum& sum = sums[work_.routes[pieces_.all()[index].route].sum];
+      ExactSum& sum = sums[work_.routes[spans_.all()[index].route].sum];
       sum = combine(sum, parts_[index]);
     }
   }
@@ -222,26 +222,26 @@ class QuotientKernel final : public CpuKernel {
  private:
   SumQuotients work_;
   Memory memory_;
-  RouteSpans pieces_;
+  RouteSpans spans_;
   std::vector<ExactSum> parts_;
 };
 
 class CopyKernel final : public CpuKernel {
  public:
   CopyKernel(Copy work, const Memory& memory)
-      : work_(std::move(work)), memory_(memory), pieces_(work_.routes, [](const CopyRoute& route) {
+      : work_(std::move(work)), memory_(memory), spans_(work_.routes, [](const CopyRoute& route) {
           return Tiling(route.extent, {&route.source});
         }) {}
 
   void run(const Kernels& /*kernels*/, Parallel& parallel) noexcept override {
     if (work_.vetoable && is_veto(*memory_.at<Vote>(Space::kVotes), work_.num_ranks)) return;
-    pieces_.for_each(parallel, [&](const RouteSpan& piece, int64_t /*index*/) {
-      const CopyRoute& route = work_.routes[piece.route];
+    spans_.for_each(parallel, [&](const RouteSpan& span, int64_t /*index*/) {
+      const CopyRoute& route = work_.routes[span.route];
       const TensorRef source = tensor(route.source_tensor);
       const TensorRef target = tensor(route.target_tensor);
       if (source.data == nullptr || target.data == nullptr) return;
-      pieces_.for_each_site(piece, [&](const BlockPlace& site) {
-        copy_scaled(site.in(source, route.source), site.in(target, route.target), route.scale);
+      spans_.for_each_place(span, [&](const BlockPlace& place) {
+        copy_scaled(place.in(source, route.source), place.in(target, route.target), route.scale);
       });
     });
   }
@@ -254,7 +254,7 @@ class CopyKernel final : public CpuKernel {
 
   Copy work_;
   Memory memory_;
-  RouteSpans pieces_;
+  RouteSpans spans_;
 };
 
 // Each thread takes whole matrices while there are matrices and lanes left, and keeps its lane,

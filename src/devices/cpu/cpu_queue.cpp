@@ -73,7 +73,7 @@ CpuQueue::CpuQueue(const Kernels& kernels, Parallel& parallel, std::shared_ptr<F
   constexpr std::array<const char*, kNumStreams> kNames{"muon-compute", "muon-transfer"};
   try {
     for (size_t stream = 0; stream < kNumStreams; ++stream) {
-      lines_[stream].thread = start_thread(kNames[stream], [this, stream] { serve(stream); });
+      workers_[stream].thread = start_thread(kNames[stream], [this, stream] { serve(stream); });
     }
   } catch (...) {
     stop();
@@ -91,9 +91,9 @@ void CpuQueue::stop() noexcept {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
   }
-  for (Line& line : lines_) {
-    line.signal.notify_one();
-    if (line.thread.joinable()) line.thread.join();
+  for (Worker& worker : workers_) {
+    worker.signal.notify_one();
+    if (worker.thread.joinable()) worker.thread.join();
   }
 }
 
@@ -105,7 +105,7 @@ std::unique_ptr<Kernel> CpuQueue::prepare(const Work& work, const Memory& memory
 void CpuQueue::start(int32_t num_events, bool /*timed*/) {
   events_.assign(num_events, {});
   run_ = std::make_shared<CpuCompletion>();
-  for (Line& line : lines_) line.after = queued_;
+  for (Worker& worker : workers_) worker.after = queued_;
 }
 
 void CpuQueue::upload(Stream stream, std::byte* target, std::span<const std::byte> bytes) {
@@ -131,12 +131,12 @@ void CpuQueue::communicate(Stream stream, const std::function<void(void*)>& call
 void CpuQueue::record(Stream stream, int32_t event) {
   const auto index = static_cast<size_t>(stream);
   Progress& progress = events_.at(event);
-  progress = lines_[index].after;
+  progress = workers_[index].after;
   progress[index] = queued_[index];
 }
 
 void CpuQueue::wait(Stream stream, int32_t event) {
-  Progress& after = lines_[static_cast<size_t>(stream)].after;
+  Progress& after = workers_[static_cast<size_t>(stream)].after;
   for (size_t other = 0; other < kNumStreams; ++other) {
     after[other] = std::max(after[other], events_.at(event)[other]);
   }
@@ -144,7 +144,7 @@ void CpuQueue::wait(Stream stream, int32_t event) {
 
 std::shared_ptr<Completion> CpuQueue::finish(void* /*caller*/, std::span<const std::byte> result) {
   run_->expect_result(result);
-  lines_[static_cast<size_t>(Stream::kCompute)].after = queued_;
+  workers_[static_cast<size_t>(Stream::kCompute)].after = queued_;
   push(Stream::kCompute, {.ends_run = true});
   return std::exchange(run_, nullptr);
 }
@@ -157,40 +157,40 @@ void CpuQueue::drain() noexcept {
 
 void CpuQueue::push(Stream stream, Command command) {
   const auto index = static_cast<size_t>(stream);
-  Line& line = lines_[index];
-  command.after = line.after;
+  Worker& worker = workers_[index];
+  command.after = worker.after;
   command.run = run_;
   {
     const std::scoped_lock lock(mutex_);
-    line.commands.push_back(std::move(command));
+    worker.commands.push_back(std::move(command));
     ++queued_[index];
-    if (!can_advance(line)) return;
+    if (!can_advance(worker)) return;
   }
-  line.signal.notify_one();
+  worker.signal.notify_one();
 }
 
 bool CpuQueue::reached(const Progress& progress) const {
   return std::ranges::equal(done_, progress, std::greater_equal{});
 }
 
-bool CpuQueue::can_advance(const Line& line) const {
-  return !line.commands.empty() && reached(line.commands.front().after);
+bool CpuQueue::can_advance(const Worker& worker) const {
+  return !worker.commands.empty() && reached(worker.commands.front().after);
 }
 
 void CpuQueue::serve(size_t stream) {
-  Line& line = lines_[stream];
+  Worker& worker = workers_[stream];
   std::unique_lock lock(mutex_);
   while (true) {
-    line.signal.wait(lock, [&] { return stopping_ || can_advance(line); });
+    worker.signal.wait(lock, [&] { return stopping_ || can_advance(worker); });
     if (stopping_) return;
-    Command command = std::move(line.commands.front());
-    line.commands.pop_front();
+    Command command = std::move(worker.commands.front());
+    worker.commands.pop_front();
     lock.unlock();
     execute(command);
     lock.lock();
     if (command.upload.capacity() > spare_upload_.capacity()) command.upload.swap(spare_upload_);
     ++done_[stream];
-    for (Line& other : lines_) {
+    for (Worker& other : workers_) {
       if (can_advance(other)) other.signal.notify_one();
     }
     progressed_.notify_all();

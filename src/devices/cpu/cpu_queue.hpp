@@ -51,7 +51,7 @@ class CpuQueue : public Queue {
     std::shared_ptr<CpuCompletion> run;
   };
 
-  struct Line {
+  struct Worker {
     std::deque<Command> commands;
     std::condition_variable signal;
     std::thread thread;
@@ -62,7 +62,7 @@ class CpuQueue : public Queue {
   void serve(size_t stream);
   void execute(const Command& command) noexcept;
   [[nodiscard]] bool reached(const Progress& progress) const;
-  [[nodiscard]] bool can_advance(const Line& line) const;
+  [[nodiscard]] bool can_advance(const Worker& worker) const;
   void stop() noexcept;
 
   const Kernels& kernels_;
@@ -73,7 +73,7 @@ class CpuQueue : public Queue {
 
   std::mutex mutex_;
   std::condition_variable progressed_;
-  std::array<Line, kNumStreams> lines_;
+  std::array<Worker, kNumStreams> workers_;
   Progress queued_{};
   Progress done_{};
   std::vector<std::byte> spare_upload_;  // So that a steady step allocates no buffer.

@@ -92,11 +92,10 @@ struct HeuristicQuery {
 
 // cuBLASLt computes D^T = op(B)^T op(A)^T, so our B is its first factor.
 BlasDescriptor<cublasLtMatmulDesc_t> operation_of(const GemmShape& shape,
-                                                  const HeuristicQuery& request) {
+                                                  const HeuristicQuery& query) {
   // Pedantic mode rules out TF32 and emulation, whatever the environment asks for.
-  const cublasComputeType_t compute = request.strict && shape.dtype == Dtype::kF32
-                                          ? CUBLAS_COMPUTE_32F_PEDANTIC
-                                          : CUBLAS_COMPUTE_32F;
+  const cublasComputeType_t compute =
+      query.strict && shape.dtype == Dtype::kF32 ? CUBLAS_COMPUTE_32F_PEDANTIC : CUBLAS_COMPUTE_32F;
   cublasLtMatmulDesc_t operation = nullptr;
   MUON_BLAS(cublasLtMatmulDescCreate, &operation, compute, CUDA_R_32F);
   BlasDescriptor<cublasLtMatmulDesc_t> owned(operation);
@@ -107,18 +106,18 @@ BlasDescriptor<cublasLtMatmulDesc_t> operation_of(const GemmShape& shape,
   transform(CUBLASLT_MATMUL_DESC_TRANSA, shape.transposes_b);
   transform(CUBLASLT_MATMUL_DESC_TRANSB, shape.transposes_a);
   MUON_BLAS(cublasLtMatmulDescSetAttribute, operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET,
-            &request.sm_target, sizeof request.sm_target);
+            &query.sm_target, sizeof query.sm_target);
   return owned;
 }
 
-BlasDescriptor<cublasLtMatmulPreference_t> preferences(const HeuristicQuery& request) {
+BlasDescriptor<cublasLtMatmulPreference_t> preferences(const HeuristicQuery& query) {
   cublasLtMatmulPreference_t preference = nullptr;
   MUON_BLAS(cublasLtMatmulPreferenceCreate, &preference);
   BlasDescriptor<cublasLtMatmulPreference_t> owned(preference);
   const uint64_t workspace = Blas::kWorkspaceBytes;
   MUON_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
             CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace);
-  if (!request.strict) return owned;
+  if (!query.strict) return owned;
   // The other ways to split the depth round their partial sums to 16 bits.
   const uint32_t schemes = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
   MUON_BLAS(cublasLtMatmulPreferenceSetAttribute, preference,
@@ -161,13 +160,13 @@ const Blas::Gemm& Blas::plan(const GemmShape& shape) {
                                : layout_of(shape, shape.depth, shape.columns, shape.b);
   gemm->d = layout_of(shape, shape.rows, shape.columns, shape.d);
 
-  const auto finds = [&](const HeuristicQuery& request) {
-    gemm->operation = operation_of(shape, request);
+  const auto finds = [&](const HeuristicQuery& query) {
+    gemm->operation = operation_of(shape, query);
     cublasLtMatmulHeuristicResult_t best{};
     int found = 0;
     const cublasStatus_t status = api().cublasLtMatmulAlgoGetHeuristic(
         handle_, gemm->operation.get(), gemm->b.get(), gemm->a.get(), gemm->d.get(), gemm->d.get(),
-        preferences(request).get(), 1, &best, &found);
+        preferences(query).get(), 1, &best, &found);
     if (status == CUBLAS_STATUS_NOT_SUPPORTED) return false;
     check_blas(status, "cublasLtMatmulAlgoGetHeuristic");
     gemm->algorithm = best.algo;

@@ -22,15 +22,15 @@ StepTables step_tables(const RouteTable<Route>& table, Dtype wire, const Memory&
 // `more` are the kernel's members after its tables.
 template <template <typename> typename AnyKernel, typename Orient, typename... More>
 std::unique_ptr<Sequence> prepare_routes(const std::vector<Route>& routes, Dtype wire,
-                                         const Preparation& site, const Orient& orient_route,
+                                         const Preparation& setup, const Orient& orient_route,
                                          More... more) {
   auto sequence = std::make_unique<Sequence>();
   if (routes.empty()) return sequence;
   TableUpload tables;
   const Tiled<Route> tiled(routes, orient_route, tables);
-  sequence->tables = tables.upload(site.gpu, site.stream);
+  sequence->tables = tables.upload(setup.gpu, setup.stream);
   tiled.add_launches(*sequence, [&]<typename AnyTile>(AnyTile, const RouteTable<Route>& table) {
-    return AnyKernel<AnyTile>{step_tables(table, wire, site.memory), more...};
+    return AnyKernel<AnyTile>{step_tables(table, wire, setup.memory), more...};
   });
   return sequence;
 }
@@ -51,7 +51,7 @@ std::vector<MeasuredMatrix> measured_matrices(const Scan& scan, const Tiled<Rout
 
 }  // namespace
 
-std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& site) {
+std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& setup) {
   TableUpload tables;
   const Tiled<Route> tiled(
       scan.routes,
@@ -66,8 +66,8 @@ std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& site) {
   const int64_t findings_offset = tables.add(std::vector<Findings>(tiled.tiles()));
 
   auto sequence = std::make_unique<Sequence>();
-  sequence->tables = tables.upload(site.gpu, site.stream);
-  const Memory& memory = site.memory;
+  sequence->tables = tables.upload(setup.gpu, setup.stream);
+  const Memory& memory = setup.memory;
   const ScanTables shared{
       .bindings = memory.at<Binding>(Space::kArguments),
       .counts = memory.at<int64_t>(Space::kCounts),
@@ -90,15 +90,15 @@ std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& site) {
   return sequence;
 }
 
-std::unique_ptr<Sequence> prepare(const Decide& decide, const Preparation& site) {
+std::unique_ptr<Sequence> prepare(const Decide& decide, const Preparation& setup) {
   const DecideKernel kernel{.begin = decide.begin,
                             .end = decide.end,
                             .num_ranks = decide.num_ranks,
-                            .bindings = site.memory.at<Binding>(Space::kArguments),
-                            .votes = site.memory.at<Vote>(Space::kVotes),
-                            .decisions = site.memory.at<Decision>(Space::kDecisions),
-                            .outcomes = site.memory.at<Outcome>(Space::kOutcomes),
-                            .counts = site.memory.at<int64_t>(Space::kCounts)};
+                            .bindings = setup.memory.at<Binding>(Space::kArguments),
+                            .votes = setup.memory.at<Vote>(Space::kVotes),
+                            .decisions = setup.memory.at<Decision>(Space::kDecisions),
+                            .outcomes = setup.memory.at<Outcome>(Space::kOutcomes),
+                            .counts = setup.memory.at<int64_t>(Space::kCounts)};
   auto sequence = std::make_unique<Sequence>();
   sequence->launches.push_back(launch_of(kernel, 1));
   return sequence;
@@ -106,32 +106,33 @@ std::unique_ptr<Sequence> prepare(const Decide& decide, const Preparation& site)
 
 // Each kernel follows the operand of which it moves the most bytes.
 
-std::unique_ptr<Sequence> prepare(const Pack& pack, const Preparation& site) {
+std::unique_ptr<Sequence> prepare(const Pack& pack, const Preparation& setup) {
   const auto orient_route = [](Route& route) {
     // Without a buffer, there is no walk of it that could be out of line.
     if (!route.buffered) route.buffer = route.state;
     return orient(route.extent, {&route.state, &route.buffer, &route.grad, &route.weight},
                   kTileBits, {}, &route.buffer);
   };
-  const double* factors = site.memory.at<double>(Space::kFactors);
-  return prepare_routes<PackKernel>(pack.routes, pack.wire, site, orient_route, factors);
+  const double* factors = setup.memory.at<double>(Space::kFactors);
+  return prepare_routes<PackKernel>(pack.routes, pack.wire, setup, orient_route, factors);
 }
 
-std::unique_ptr<Sequence> prepare(const Unpack& unpack, const Preparation& site) {
-  return prepare_routes<UnpackKernel>(unpack.routes, unpack.wire, site, [](Route& route) {
+std::unique_ptr<Sequence> prepare(const Unpack& unpack, const Preparation& setup) {
+  return prepare_routes<UnpackKernel>(unpack.routes, unpack.wire, setup, [](Route& route) {
     return orient(route.extent, {&route.weight, &route.buffer, &route.update, &route.state},
                   kTileBits, {&route.index}, &route.buffer);
   });
 }
 
-std::unique_ptr<Sequence> prepare(const Elementwise& elementwise, const Preparation& site) {
-  return prepare_routes<ElementwiseKernel>(elementwise.routes, Dtype::kF32, site, [](Route& route) {
-    return orient(route.extent, {&route.state, &route.weight, &route.grad, &route.update},
-                  kTileBits, {&route.index});
-  });
+std::unique_ptr<Sequence> prepare(const Elementwise& elementwise, const Preparation& setup) {
+  return prepare_routes<ElementwiseKernel>(
+      elementwise.routes, Dtype::kF32, setup, [](Route& route) {
+        return orient(route.extent, {&route.state, &route.weight, &route.grad, &route.update},
+                      kTileBits, {&route.index});
+      });
 }
 
-std::unique_ptr<Sequence> prepare(const SumQuotients& quotients, const Preparation& site) {
+std::unique_ptr<Sequence> prepare(const SumQuotients& quotients, const Preparation& setup) {
   TableUpload tables;
   const Tiled<Route> tiled(
       quotients.routes,
@@ -144,18 +145,18 @@ std::unique_ptr<Sequence> prepare(const SumQuotients& quotients, const Preparati
   const int64_t parts_offset = tables.add(std::vector<ExactSum>(tiled.tiles()));
 
   auto sequence = std::make_unique<Sequence>();
-  sequence->tables = tables.upload(site.gpu, site.stream);
+  sequence->tables = tables.upload(setup.gpu, setup.stream);
   auto* tile_sums = table_at<ExactSum>(*sequence, parts_offset);
   tiled.add_launches(*sequence, [&]<typename AnyTile>(AnyTile, const RouteTable<Route>& table) {
-    return QuotientKernel<AnyTile>{step_tables(table, quotients.wire, site.memory), tile_sums};
+    return QuotientKernel<AnyTile>{step_tables(table, quotients.wire, setup.memory), tile_sums};
   });
   const QuotientTotalKernel total{table_at<uint32_t>(*sequence, firsts_offset), tile_sums,
-                                  site.memory.at<ExactSum>(Space::kSums) + quotients.begin};
+                                  setup.memory.at<ExactSum>(Space::kSums) + quotients.begin};
   sequence->launches.push_back(launch_of(total, quotients.end - quotients.begin));
   return sequence;
 }
 
-std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& site) {
+std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& setup) {
   auto sequence = std::make_unique<Sequence>();
   if (copy.routes.empty()) return sequence;
   const auto orient_route = [](CopyRoute& route) {
@@ -166,10 +167,10 @@ std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& site) {
   const auto kernel_of = [&]<typename AnyTile>(AnyTile, const RouteTable<CopyRoute>& table) {
     return CopyKernel<AnyTile>{
         .table = table,
-        .tensors = site.memory.at<TensorRef>(Space::kArguments),
-        .veto = copy.vetoable ? site.memory.at<Vote>(Space::kVotes) : nullptr,
+        .tensors = setup.memory.at<TensorRef>(Space::kArguments),
+        .veto = copy.vetoable ? setup.memory.at<Vote>(Space::kVotes) : nullptr,
         .num_ranks = copy.num_ranks,
-        .workspace = {site.memory.at(Space::kWorkspace), copy.wire},
+        .workspace = {setup.memory.at(Space::kWorkspace), copy.wire},
         .only = only,
         .only_tiling = cut.tiling};
   };
@@ -181,7 +182,7 @@ std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& site) {
   }
   TableUpload tables;
   const Tiled<CopyRoute> tiled(copy.routes, orient_route, tables);
-  sequence->tables = tables.upload(site.gpu, site.stream);
+  sequence->tables = tables.upload(setup.gpu, setup.stream);
   tiled.add_launches(*sequence, kernel_of);
   return sequence;
 }

@@ -14,12 +14,12 @@ struct Preparation {
   const Memory& memory;
 };
 
-std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const Decide& decide, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const Pack& pack, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const Unpack& unpack, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const Elementwise& elementwise, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const SumQuotients& quotients, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& site);
+std::unique_ptr<Sequence> prepare(const Scan& scan, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const Decide& decide, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const Pack& pack, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const Unpack& unpack, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const Elementwise& elementwise, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const SumQuotients& quotients, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const Copy& copy, const Preparation& setup);
 
 }  // namespace muon::cuda

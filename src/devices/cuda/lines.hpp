@@ -5,9 +5,9 @@
 
 namespace muon::cuda {
 
-std::unique_ptr<Sequence> prepare(const MeasureLines& work, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const WeighLines& work, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const MoveLines& work, const Preparation& site);
-std::unique_ptr<Sequence> prepare(const KeepNeurons& work, const Preparation& site);
+std::unique_ptr<Sequence> prepare(const MeasureLines& work, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const WeighLines& work, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const MoveLines& work, const Preparation& setup);
+std::unique_ptr<Sequence> prepare(const KeepNeurons& work, const Preparation& setup);
 
 }  // namespace muon::cuda

@@ -1,7 +1,6 @@
 // Cuts an operation's routes into tiles, and makes the tables in which blocks find theirs.
 #pragma once
 
-#include <array>
 #include <vector>
 
 #include "src/devices/cuda/sequence.hpp"

@@ -1,7 +1,6 @@
 #include "tests/faults/fuzz/descriptions.hpp"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <numeric>
 #include <string>
