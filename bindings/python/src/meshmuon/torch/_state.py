@@ -53,7 +53,18 @@ class Keeper:
         current: Mapping[str, Any],
     ) -> State:
         """A parameter's own copy of saved state. What was loaded into `current` in place stays."""
-        state = self._owned(name, tensor, group, saved, current)
+        state = dict(saved)
+        for key, role in self._roles.items():
+            value = saved.get(key)
+            if value is None:
+                continue
+            dtype = value.dtype if value.dtype in _tensors.DTYPES else torch.float32
+            dtype = required_dtype(STATES[role], self._settings.state_dtype) or dtype
+            if value.dtype != dtype or value is not current.get(key):
+                with _tensors.naming(name):
+                    state[key] = self._home_of(key, tensor, group).copy(value, dtype)
+        if self.dialect.step_key in state:
+            state[self.dialect.step_key] = new_step(state[self.dialect.step_key])
         # A float16 parameter's state may have been widened on its way here.
         squares = (saved.get(key) for key, role in self._roles.items() if STATES[role].power == 2)
         if torch.float16 in (tensor.dtype, *(getattr(value, "dtype", None) for value in squares)):
@@ -73,7 +84,7 @@ class Keeper:
             new = by_name.get(name or "", roster[index][1] if len(roster) >= len(before) else old)
             state = states.get(old)
             if state and new not in old_params and new not in states and new.shape == old.shape:
-                states[new] = self._owned(
+                states[new] = self.loaded(
                     name or f"parameter {index}", new, group_of[new], state, {}
                 )
             states.pop(old, None)
@@ -89,28 +100,6 @@ class Keeper:
         for param, state in states.items():
             if getattr(param, "dtype", None) == torch.float32:
                 state.pop(self.dialect.matrix_keys[MASTER.role], None)
-
-    def _owned(
-        self,
-        name: str,
-        tensor: torch.Tensor,
-        group: ParamGroup,
-        saved: Mapping[str, Any],
-        current: Mapping[str, Any],
-    ) -> State:
-        state = dict(saved)
-        for key, role in self._roles.items():
-            value = saved.get(key)
-            if value is None:
-                continue
-            dtype = value.dtype if value.dtype in _tensors.DTYPES else torch.float32
-            dtype = required_dtype(STATES[role], self._settings.state_dtype) or dtype
-            if value.dtype != dtype or value is not current.get(key):
-                with _tensors.naming(name):
-                    state[key] = self._home_of(key, tensor, group).copy(value, dtype)
-        if self.dialect.step_key in state:
-            state[self.dialect.step_key] = new_step(state[self.dialect.step_key])
-        return state
 
     def _home(self, tensor: torch.Tensor) -> Home:
         return Home(tensor, pins(tensor.device, self._settings.offload_state))
