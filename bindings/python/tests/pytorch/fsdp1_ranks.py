@@ -353,21 +353,6 @@ def assert_step_alike(run, twin):
     assert_same(whole(run.model), whole(twin.model))
 
 
-def check_a_run_that_release_one_put_on_adamw_goes_on():
-    def as_it_did(model):
-        return Muon([{"params": model.parameters(), "algorithm": "adamw", "weight_decay": 0.0}])
-
-    for orig in BOTH:
-        optimizer = as_it_did(model := wrapped(orig))
-        loss_of(model, 0).backward()
-        optimizer.step()
-        with pytest.raises(ValueError, match="saved under AdamW alone"):
-            Run(wrapped(orig)).optimizer.load_state_dict(optimizer.state_dict())
-        resumed = as_it_did(wrapped(orig))
-        resumed.load_state_dict(optimizer.state_dict())
-        assert_same(resumed.state_dict()["state"], optimizer.state_dict()["state"])
-
-
 def enumerate_states(run):
     return zip(("model", "optimizer"), get_state_dict(run.model, run.optimizer), strict=True)
 
@@ -407,10 +392,13 @@ def check_what_cannot_work_is_refused():
         run.train(1, reference)
         with pytest.raises(TypeError, match="save its state_dict"):
             copy.deepcopy(run.optimizer)
-        with pytest.raises(ValueError, match=r"only one side has '.*\.0\.mlp\.c_fc\.weight'"):
-            Run(wrapped(orig), adamw="*.0.mlp.c_fc.weight").optimizer.load_state_dict(
-                run.optimizer.state_dict()
-            )
+        saved = run.optimizer.state_dict()
+        saved["param_groups"][0]["param_names"] = [
+            "another",
+            *saved["param_groups"][0]["param_names"],
+        ]
+        with pytest.raises(ValueError, match="only one side has 'another'"):
+            run.optimizer.load_state_dict(saved)
         saved = run.optimizer.state_dict()
         saved["state"][0]["exp_avg"] = torch.zeros(3)
         with pytest.raises(ValueError, match=r"its exp_avg has \(3,\)"):

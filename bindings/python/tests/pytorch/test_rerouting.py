@@ -14,7 +14,7 @@ from meshmuon.torch import Dion3, MatrixView, Muon, NorMuon
 
 import rerouted  # isort: skip
 import torch.distributed.checkpoint as dcp  # isort: skip
-from torch.distributed.checkpoint import format_utils, state_dict  # isort: skip
+from torch.distributed.checkpoint import state_dict  # isort: skip
 
 pytestmark = pytest.mark.filterwarnings("error:Muon", "ignore:torch.distributed is")
 
@@ -71,25 +71,108 @@ def as_distributed_checkpoint(saved):
     return {"state": {names[i]: each for i, each in saved["state"].items()}, "param_groups": groups}
 
 
-def test_a_distributed_checkpoint_of_version_1_resumes_as_the_manual_says(tmp_path):
+def resume(model, optimizer, folder, **options):
+    options = state_dict.StateDictOptions(**options)
+    saved = state_dict.get_optimizer_state_dict(model, optimizer, options=options)
+    dcp.load({"run": {"optimizer": saved}}, checkpoint_id=folder)
+    state_dict.set_optimizer_state_dict(model, optimizer, saved, options=options)
+
+
+def test_a_distributed_checkpoint_of_version_1_resumes_in_this_job_and_the_next(tmp_path):
     saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
-    dcp.save({"optimizer": saved}, checkpoint_id=tmp_path / "step-2")
-    format_utils.dcp_to_torch_save(tmp_path / "step-2", tmp_path / "whole.pt")
+    for job in ("first", "next"):
+        dcp.async_save({"run": {"optimizer": saved}}, checkpoint_id=tmp_path / job).result()
+        model = rerouted.Model()
+        optimizer = Muon.for_model(model)
+        with pytest.warns(RuntimeWarning, match="keeps the routing") as caught:
+            resume(model, optimizer, tmp_path / job)
+        assert sum("Muon" in str(each.message) for each in caught) == 1
+        saved = copy.deepcopy(state_dict.get_optimizer_state_dict(model, optimizer))
+        assert_goes_on_as_version_1(model, optimizer)
+
+
+@pytest.mark.parametrize("has_stepped", [False, True])
+def test_a_checkpoint_of_version_1s_own_state_dict_resumes(has_stepped, tmp_path):
+    dcp.save(saved_by_version_1()["state_dict"], checkpoint_id=tmp_path)
     model = rerouted.Model()
     optimizer = Muon.for_model(model)
+    if has_stepped:
+        rerouted.step(model, optimizer, 9)
     with pytest.warns(RuntimeWarning, match="keeps the routing"):
-        optimizer.load_state_dict(torch.load(tmp_path / "whole.pt")["optimizer"])
+        dcp.load(saved := optimizer.state_dict(), checkpoint_id=tmp_path)
+    optimizer.load_state_dict(saved)
     assert_goes_on_as_version_1(model, optimizer)
 
 
-def test_set_state_dict_keeps_the_saved_routing_though_it_mixes_the_groups():
+def test_a_flattened_checkpoint_of_version_1_resumes_after_load_routing(tmp_path):
+    saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
+    flattened = state_dict._flatten_optim_state_dict(saved)
+    dcp.save({"run": {"optimizer": flattened}}, checkpoint_id=tmp_path)
+    model = rerouted.Model()
+    optimizer = Muon.for_model(model)
+    with pytest.warns(RuntimeWarning, match="keeps the routing"):
+        optimizer.load_routing(tmp_path)
+    resume(model, optimizer, tmp_path, flatten_optimizer_state_dict=True)
+    optimizer.load_routing(dcp.FileSystemReader(tmp_path))  # Nothing differs, so the state stays.
+    assert_goes_on_as_version_1(model, optimizer)
+    with pytest.raises(ValueError, match="no groups with this optimizer's parameters"):
+        Muon.for_model(nn.Linear(2, 2)).load_routing(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [Muon, NorMuon, Dion3])
+def test_optimizers_that_share_a_checkpoint_each_keep_their_routing(kind, tmp_path):
+    def start(*adamw):
+        model = nn.ModuleList([rerouted.Model(), probe().requires_grad_(True), nn.Linear(2, 2)])
+        first, second = (
+            kind.for_model(part, lr=0.1, adamw=names, adamw_lr=torch.tensor(0.5))
+            for part, names in zip(model, adamw, strict=False)
+        )
+        return model, [first, torch.optim.SGD(model[2].parameters(), 0.1, 0.9), second]
+
+    (model, optimizers), (twin, resumed) = start("experts.*", ()), start((), "conv.*")
+    for optimizer in optimizers:
+        step(model, optimizer, 1)
+    saved = state_dict.get_optimizer_state_dict(model, optimizers)
+    dcp.save({"run": {"optimizer": saved}}, checkpoint_id=tmp_path)
+    with pytest.warns(RuntimeWarning, match="keeps the routing"):
+        resume(twin, resumed, tmp_path)
+    twin.load_state_dict(model.state_dict())
+    for optimizer, other in zip(optimizers, resumed, strict=True):
+        step(model, optimizer, 2)
+        step(twin, other, 2)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_set_state_dict_keeps_every_saved_setting():
+    saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
+    model = rerouted.Model()
+    optimizer = Muon.for_model(model)
+    with pytest.warns(RuntimeWarning, match="keeps the routing"):
+        state_dict.set_optimizer_state_dict(model, optimizer, saved)
+    assert_goes_on_as_version_1(model, optimizer)
+
+
+def test_groups_that_set_state_dict_has_mixed_are_taken_apart_again():
+    """Behind two wrappers, the optimizer learns too late that it is being loaded."""
+
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+        def load_state_dict(self, state_dict):
+            self.inner.load_state_dict(state_dict)
+
     saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
     model = rerouted.Model()
     as_before = {"experts.w1": MatrixView(outputs=(0,)), "seq_*": MatrixView(outputs=(0,))}
     optimizer = Muon.for_model(model, lr=0.05, adamw_lr=0.02, views=as_before)
+    rerouted.step(model, optimizer, 9)
     with pytest.warns(RuntimeWarning, match="Muon") as caught:
-        state_dict.set_optimizer_state_dict(model, optimizer, saved)
-    assert "A_log" in str(caught[-1].message)
+        state_dict.set_optimizer_state_dict(model, Wrapper(Wrapper(optimizer)), saved)
+    assert "dropped" in str(caught[0].message) and "A_log" in str(caught[-1].message)
     assert_goes_on_as_version_1(model, optimizer)
 
 
@@ -170,7 +253,7 @@ def test_a_run_resumes_after_a_thaw(way, tmp_path):
     resumed = Muon.for_model(twin)
     with warnings.catch_warnings():
         if way == "thawed":
-            warnings.filterwarnings("ignore", "Muon keeps .* saved with. It now has 1 groups")
+            warnings.filterwarnings("ignore", "Muon keeps .* saved with. It now has 1 group")
         if way == "pickled":
             twin, resumed = copy.deepcopy((model, optimizer))
         elif way == "checkpoint":

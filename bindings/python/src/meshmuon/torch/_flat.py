@@ -14,22 +14,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from .. import _turn
 from .._errors import MuonError
 from .._stats import StepStats
 from .._warnings import warn
-from . import _deepspeed
+from . import _deepspeed, _fsdp1
 from ._buffers import Buffer, Member
 from ._dialect import Dialect
-from ._flat_state import MEMBERS_KEY, check_groups
+from ._flat_state import MEMBERS_KEY, STEP, check_groups
 from ._globs import Names
 from ._groups import ParamGroup, all_params, from_saved, given_names, named
+from ._loading import is_keyed_by_name, unwrapped
 from ._pieces import FlatSharding, Piece, piece_of
 from ._planner import Planner
 from ._routing import listed
 from ._settings import Settings
-from ._slots import States
+from ._slots import State, States
 from ._state import Keeper
 from ._stepper import Stepper
 
@@ -92,6 +94,9 @@ class FlatParams:
                 kept.append(other["params"].pop(spare[-1]))
         group["params"] = kept
 
+    def is_of_fsdp(self) -> bool:
+        return bool(self) and self._engine is None
+
     def has_met(self, engine: Any) -> bool:
         return self._engine is not None and self._engine() is engine
 
@@ -143,6 +148,35 @@ class FlatParams:
             pairs = pairs or list(named(index, present))
             whole.append(_with(group, sorted(pairs, key=lambda pair: places.get(pair[0], 0))))
         return whole
+
+    def as_routed(self, groups: Sequence[ParamGroup]) -> list[ParamGroup]:
+        """FSDP1's groups as they were before `take`, with frozen parameters too."""
+        own = {m.tensor: t for t, b in self._buffers.items() for m in b.members if m.group is None}
+        routed = []
+        for group, present in zip(groups, self._present(groups, True), strict=True):
+            places = {name: place for place, name in enumerate(group["param_names"])}
+            pairs = [(name, own.get(tensor, tensor)) for name, tensor in named(0, present)]
+            routed.append(_with(group, sorted(pairs, key=lambda pair: places.get(pair[0], 0))))
+        return routed
+
+    def members_by_flat_name(self) -> dict[str, list[str]]:
+        """The names of what each of FSDP1's flat parameters holds, by its own unwrapped name."""
+        found = {}
+        for tensor in filter(self._is_shared, self._buffers):
+            members = self._buffers[tensor].members
+            names = [member.name for member in members]
+            inner = unwrapped([_fsdp1.name_in_unit(member.piece) for member in members])
+            # A tied parameter may go by another of its names.
+            for name, end in zip(unwrapped(names), inner, strict=True):
+                if f".{name}".endswith(f".{end}"):
+                    found[name.removesuffix(end) + _fsdp1.FLAT_PARAM] = names
+                    break
+        return found
+
+    @staticmethod
+    def trains(param: torch.Tensor) -> bool:
+        piece = piece_of(param)
+        return _trains(param if piece is None else piece.buffer)
 
     def _present(self, groups: Sequence[ParamGroup], frozen_too: bool = False) -> list[ParamGroup]:
         """As `unflattened`, but only for the buffers that the groups hold just now.
@@ -292,6 +326,9 @@ class FlatParams:
             if state:
                 saved["state"][keys[buffer.tensor]] = buffer.saved(state, own, dense=is_fsdp)
                 shared |= buffer.shared_states(own)
+        # Its order tells a later load that FSDP1 has not numbered it anew.
+        for key in filter(saved["state"].__contains__, keys.values()):
+            saved["state"][key] = saved["state"].pop(key)
         for group, present in zip(saved["param_groups"], self._present(groups, True), strict=True):
             names = present["param_names"]
             group[MEMBERS_KEY] = {name: shared[name] for name in names if name in shared}
@@ -320,7 +357,30 @@ class FlatParams:
                 if tensor in state and tensor not in self._buffers:
                     state[tensor] = keeper.loaded(name, tensor, group, state[tensor], {})
             group["params"] = [next(numbers) for _ in group["params"]]
+        is_numbered = not all(map(is_keyed_by_name, saved["param_groups"]))
+        if self._engine is None and is_numbered and not any(MEMBERS_KEY in g for g in merged):
+            merged[0][MEMBERS_KEY] = self._agreed_counts(state)
         return {**saved, "state": state, "param_groups": merged}
+
+    def _agreed_counts(self, states: States) -> dict[str, State]:
+        """Collective, for state that was not saved with the counts that all ranks hold alike.
+
+        With `use_orig_params`, FSDP1 gives a count only to ranks with elements of the parameter.
+        """
+        known: dict[Any, dict[str, int]] = {}
+        for tensor, buffer in self._buffers.items():
+            member = buffer.members[0]
+            if member.group is None and member.piece.shards is not None:
+                counts = known.setdefault(member.piece.shards, {})
+                if member.piece.size and tensor in states:
+                    counts[member.name] = int(states[tensor][STEP])
+        agreed = {}
+        for shards, counts in known.items():
+            everyones: list[Any] = [None] * shards.size()
+            dist.all_gather_object(everyones, counts, group=shards)
+            for name, count in itertools.chain.from_iterable(map(dict.items, everyones)):
+                agreed[name] = {self._dialect.step_key: count}
+        return agreed
 
     def note_loaded(self, groups: Sequence[ParamGroup], states: States) -> None:
         for tensor, buffer in self._buffers.items():

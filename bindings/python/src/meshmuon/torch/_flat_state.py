@@ -20,14 +20,9 @@ MEMBERS_KEY = "member_states"
 def check_groups(groups: Sequence[ParamGroup], saved: Sequence[ParamGroup]) -> None:
     """A buffer's state has no names, so each parameter must be where it was."""
     if len(saved) != len(groups):
-        remedy = "Build the groups as they were saved"
-        if len(saved) == 1 and saved[0].get("algorithm") == "adamw":
-            remedy = (
-                "It was saved under AdamW alone, which for_model chose here in release 1.0. "
-                "Muon([{'params': model.parameters(), 'algorithm': 'adamw'}]) goes on with that"
-            )
         raise ValueError(
-            f"the state dict has {len(saved)} groups, but there are {len(groups)} here. {remedy}"
+            f"the state dict has {len(saved)} groups, but there are {len(groups)} here. Build the "
+            "groups as they were saved"
         )
     for index, pair in enumerate(zip(groups, saved, strict=True)):
         ours, theirs = (unwrapped(group.get("param_names", ())) for group in pair)

@@ -68,6 +68,13 @@ def pieces_of(unit: Any) -> Iterator[tuple[Piece, list[Place]]]:
         yield piece, [(info.module, info.param_name), *ties]
 
 
+def name_in_unit(piece: Piece) -> str:
+    """For a piece of a flat parameter, without `use_orig_params`."""
+    flat: Any = piece.buffer
+    key: Any = piece.key
+    return str(flat._fqns[key[1]])
+
+
 def _check(flat: Any, index: int) -> None:
     if flat._param_extensions[index] is not None:
         raise ValueError(

@@ -12,8 +12,8 @@ from ._groups import ParamGroup, from_saved, given_names, named
 from ._slots import States
 from ._state import Keeper
 
-# What DDP, torch.compile and activation checkpointing add to a name.
-_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_checkpoint_wrapped_module)\.")
+# What DDP, torch.compile, activation checkpointing and FSDP1 add to a name.
+_WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:module|_orig_mod|_(?:checkpoint|fsdp)_wrapped_module)\.")
 
 
 def fitted(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,10 +14,19 @@ from .._errors import MuonError
 from .._params import MatrixView
 from .._stats import StepStats
 from .._warnings import warn
-from . import _deepspeed, _join, _regrouping, _routing, _views
+from . import (
+    _dcp_load,
+    _dcp_set,
+    _deepspeed,
+    _flat_regrouping,
+    _join,
+    _regrouping,
+    _routing,
+    _views,
+)
 from ._dialect import Dialect
 from ._flat import FlatParams
-from ._flat_state import unflattened_state
+from ._flat_state import MEMBERS_KEY, unflattened_state
 from ._frozen import Frozen, with_guests_apart
 from ._groups import SEED_KEY, ParamGroup, named, to_saved
 from ._key_check import KeyCheck
@@ -35,6 +45,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
     _dialect: Dialect
     # The parameters that the state belongs to.
     _roster: Roster
+    # The call of `set_state_dict` whose routing it has taken on already.
+    _set_call: FrameType | None = None
 
     def __init__(self, params: Iterable[Any], defaults: ParamGroup, settings: Settings) -> None:
         self._reasons: dict[str, str] = {}
@@ -64,8 +76,11 @@ class ShardedOptimizer(torch.optim.Optimizer):
         if "param_groups" not in self.__dict__:
             # Lightning's wrappers subclass their optimizer, and find its groups by `__getattr__`.
             raise AttributeError("param_groups")
+        caller = sys._getframe(1)
+        if _dcp_set.is_near(caller) and self._reasons:
+            _dcp_set.take_routing(self, caller)
         groups: list[ParamGroup] = self.__dict__["param_groups"]
-        engine = _deepspeed.engine_of(sys._getframe(1))
+        engine = _deepspeed.engine_of(caller)
         if engine is not None and not self._flat.has_met(engine):
             self._frozen.admit(groups, stepping=True)
             self._flat.meet(engine, groups)
@@ -167,12 +182,16 @@ class ShardedOptimizer(torch.optim.Optimizer):
     # State
 
     def state_dict(self) -> dict[str, Any]:
+        if self._reasons:
+            _dcp_set.take_routing(self, sys._getframe(1))
         self._prepare_to_save()
 
         def encode(_: Any, saved: dict[str, Any]) -> None:
             if self._flat:
                 self._flat.save(saved, self.param_groups, self.state)
             saved["param_groups"] = [to_saved(group) for group in saved["param_groups"]]
+            if self._reasons:
+                _dcp_load.watch(saved["param_groups"], self)
 
         with self.register_state_dict_post_hook(encode, prepend=True):
             return super().state_dict()
@@ -189,7 +208,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
         def fit(_: Any, saved: dict[str, Any]) -> dict[str, Any] | None:
             if self._flat:
-                return self._flat.fitted(saved, self.param_groups, self._keeper)
+                return self._fitted_flat(saved)
             return self._fitted(unflattened_state(saved, self._dialect))
 
         def note(_: Any) -> None:
@@ -205,27 +224,73 @@ class ShardedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(note, prepend=True),
         ):
             super().load_state_dict(state_dict)
+        self._set_call = None
+
+    def load_routing(self, checkpoint: Any) -> None:
+        """Takes on the routing of a `torch.distributed.checkpoint`: a folder, or a `StorageReader`.
+
+        Call it before `get_state_dict` where that has options, such as flattening, which keep
+        `torch.distributed.checkpoint.load` from doing so. If the routing changes, the state is
+        cleared.
+        """
+        _dcp_load.load_routing(self, checkpoint)
 
     def _fitted(self, saved: Mapping[str, Any]) -> dict[str, Any] | None:
         """For the base class to load. The groups change only once all of it is known to fit."""
-        groups, dialect, frozen = self.param_groups, self._dialect, self._frozen
+        groups = self.param_groups
         if self._settings.views:
             saved = _regrouping.spread(saved, groups)
         if not self._reasons:
             return fitted(saved, groups, self.state, self._keeper)
         saved = _regrouping.reassembled(saved, groups)
-        regrouped, changed = _regrouping.as_saved(
-            saved["param_groups"], groups, frozen.waiting(), frozen.entries, dialect
-        ) or (groups, [])
-        if (result := fitted(saved, regrouped, self.state, self._keeper)) is None:
-            return None
+        regrouped, changed = self._as_saved(saved["param_groups"]) or (groups, [])
+        if (result := fitted(saved, regrouped, self.state, self._keeper)) is not None:
+            self._regroup(regrouped, changed)
+        return result
+
+    def _fitted_flat(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        groups, flat = self.param_groups, self._flat
+        if (found := self._as_saved(saved["param_groups"])) is None:
+            return flat.fitted(saved, groups, self._keeper)
+        regrouped, changed = found
+        if not changed and _regrouping.is_alike(regrouped, groups):
+            regrouped = groups
+        else:
+            flat = FlatParams(self._dialect, self._settings)
+            for index in range(len(regrouped)):
+                flat.take(index, regrouped)
+        saved = _flat_regrouping.renumbered(saved, groups, regrouped)
+        result = flat.fitted(saved, regrouped, self._keeper)
+        self._regroup(regrouped, changed)
+        self._flat = flat
+        return result
+
+    def _as_saved(self, saved: Sequence[ParamGroup]) -> tuple[list[ParamGroup], list[str]] | None:
+        groups, dialect, frozen = self.param_groups, self._dialect, self._frozen
+        if self._reasons and not self._flat:
+            return _regrouping.as_saved(saved, groups, frozen.waiting(), frozen.entries, dialect)
+        if self._reasons and self._flat.is_of_fsdp():
+            return _flat_regrouping.as_saved(saved, groups, self._flat, dialect)
+        return None
+
+    def _own_groups(self, saved: Sequence[ParamGroup]) -> tuple[list[ParamGroup], bool]:
+        """The saved groups that it could take on, if any, and whether they differ from its own."""
+        groups = self.param_groups
+        if not self._flat and any(MEMBERS_KEY in group for group in saved):
+            return [], False
+        for own in (list(saved), _regrouping.sharing(saved, groups)):
+            if (found := self._as_saved(own)) is not None:
+                return own, bool(found[1]) or not _regrouping.is_alike(found[0], groups)
+        return [], False
+
+    def _regroup(self, regrouped: list[ParamGroup], changed: Sequence[str]) -> None:
+        groups = self.param_groups
         if changed or len(regrouped) != len(groups):
-            warn(_regrouping.notice(changed, len(regrouped), len(groups)))
+            warn(_regrouping.notice(changed, regrouped, len(groups), self._dialect))
         self._reasons = {**self._reasons, **dict.fromkeys(changed, "as it was saved")}
         if len(regrouped) != len(groups):
             _regrouping.refit_schedulers(groups, regrouped)
         self.param_groups = regrouped
-        return result
 
     def __getstate__(self) -> dict[str, Any]:
         if self._flat:

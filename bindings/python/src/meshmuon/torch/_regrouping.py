@@ -54,15 +54,31 @@ def as_saved(
     return regrouped, [name for name in now if before.get(name, now[name]) != now[name]]
 
 
-def notice(changed: Sequence[str], saved_groups: int, groups: int) -> str:
-    message = "Muon keeps the routing that the state dict was saved with"
+def sharing(saved: Sequence[ParamGroup], groups: Sequence[ParamGroup]) -> list[ParamGroup]:
+    """Ours, in a state dict that joins several optimizers'."""
+    names = {name for group in groups for name in group.get("param_names", ())}
+    return [group for group in saved if names.intersection(group.get("param_names", ()))]
+
+
+def is_alike(regrouped: Sequence[ParamGroup], groups: Sequence[ParamGroup]) -> bool:
+    return [g["param_names"] for g in regrouped] == [g.get("param_names") for g in groups]
+
+
+def notice(
+    changed: Sequence[str], regrouped: Sequence[ParamGroup], groups: int, dialect: Dialect
+) -> str:
+    message, count = "Muon keeps the routing that the state dict was saved with", len(regrouped)
+    if changed and {dialect.algorithm(group) for group in regrouped} == {"adamw"}:
+        message += ", which trains everything with AdamW and nothing with Muon"
     if changed:
         message += f". A new run would route these otherwise: {listed(changed)}"
-    if saved_groups != groups:
+    if count != groups:
         message += (
-            f". It now has {saved_groups} groups in place of {groups}, so make or load any "
-            "learning-rate scheduler after this load"
+            f". It now has {count} group{'s' * (count > 1)} in place of {groups}, so make or "
+            "load any learning-rate scheduler after this load"
         )
+    if changed:
+        message += ". To train under the new routing, load the weights but not the optimizer"
     return message
 
 
