@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing
 from megatron.core.optimizer import OptimizerConfig, emerging_optimizers
-from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from megatron_fixture import make_model, parallel, set_gradients
+from support import megatron_stored
 from support.megatron_cases import CASES
 from support.megatron_gpu import without_a_gpu
+from support.megatron_model import inner, make_model, parallel, train
 
 import meshmuon.megatron
 from meshmuon.torch import Muon
@@ -42,36 +42,6 @@ def make(
     config = kind(optimizer=name, bf16=dtype == torch.bfloat16, **defaults | options)
     build = megatron.core.optimizer.get_megatron_optimizer if ours else MEGATRONS
     return model, build(config, [model])
-
-
-def inner(optimizer, kind):
-    wrappers = getattr(optimizer, "chained_optimizers", None)
-    if wrappers is None:
-        return [optimizer.optimizer] if isinstance(optimizer.optimizer, kind) else []
-    return [found for wrapper in wrappers for found in inner(wrapper, kind)]
-
-
-def weights(model):
-    return {
-        name: getattr(param, "main_param", param).detach().clone()
-        for name, param in model.named_parameters()
-        # A layer-wise optimizer has master weights only for what this rank steps.
-        if getattr(param, "main_param", param) is not None
-    }
-
-
-def train(model, optimizer, steps=range(3)):
-    """How far each weight moves, under Megatron's scheduler and clipping."""
-    schedule = OptimizerParamScheduler(
-        optimizer, 0.002, 0.02, 0.0, 2, 10, "cosine", 0.1, 0.2, 10, "linear"
-    )
-    schedule.step(steps[0])
-    before = weights(model)
-    for step in steps:
-        set_gradients(model, step)
-        assert optimizer.step()[0]
-        schedule.step(1)
-    return {name: weight - before[name] for name, weight in weights(model).items()}
 
 
 def assert_like_plain_muon(name, layer_wise=False, dtype=torch.float32):
@@ -149,22 +119,20 @@ def check_dist_names_divide_the_work_among_replicas():
             assert sum(shares) == sum(len(plan["matrices"]) for plan in plans) == 7
 
 
-def check_a_state_dict_resumes_exactly_and_so_does_release_1s():
-    former = {"nesterov": False, "ns_coefficients": "quintic", "ns_steps": 5, "eps": 1e-7}
-    former |= {"adjust_lr_fn": None, "options": {"scale": "long_side", "decay": "decoupled"}}
+def check_a_state_dict_resumes_exactly():
     with parallel(tp=2):
-        for keys in ({}, former):
-            model, optimizer = make()
-            train(model, optimizer)
-            saved = copy.deepcopy(optimizer.state_dict())
-            for group in (group for part in saved for group in part["param_groups"]):
-                group.update({} if "betas" in group else keys)
-            resumed_model, resumed = make()
-            resumed_model.load_state_dict(model.state_dict())
-            resumed.load_state_dict(saved)
-            expected = train(model, optimizer, range(3, 5))
-            for key, change in train(resumed_model, resumed, range(3, 5)).items():
-                assert torch.equal(change, expected[key]), key
+        model, optimizer = make()
+        train(model, optimizer)
+        resumed_model, resumed = make()
+        resumed_model.load_state_dict(model.state_dict())
+        resumed.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        expected = train(model, optimizer, range(3, 5))
+        for key, change in train(resumed_model, resumed, range(3, 5)).items():
+            assert torch.equal(change, expected[key]), key
+
+
+def check_what_release_1_saved_resumes():
+    megatron_stored.check()
 
 
 def momenta(model, optimizer):

@@ -86,6 +86,16 @@ def _all_to_all(
     return real(output, input, *[s if s is None else list(map(int, s)) for s in given], **more)
 
 
+def _all_gather(outputs, input, group=None, *, real=dist.all_gather, **more):
+    """NCCL gathers tensors of different sizes, and gloo does not."""
+    if all(output.shape == input.shape for output in outputs):
+        return real(outputs, input, group=group, **more)
+    outputs[dist.get_rank(group)].copy_(input)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+    return Idle()
+
+
 def _constant(value):
     return lambda *args, **kwargs: value
 
@@ -120,6 +130,7 @@ def without_a_gpu():
         mock.patch.object(torch._C, "_accelerator_emptyHostCache", Idle, create=True),
         mock.patch.object(torch.optim.AdamW, "state_dict", _adam_state_dict),
         mock.patch.object(dist, "all_to_all_single", _all_to_all),
+        mock.patch.object(dist, "all_gather", _all_gather),
         CudaIsCpu(),
     ):
         yield

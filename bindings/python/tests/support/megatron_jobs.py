@@ -92,7 +92,6 @@ class Recorder:
                 "held": sum(
                     value.nbytes for state in optimizer.state.values() for value in state.values()
                 ),
-                "plans": optimizer.plans() if hasattr(optimizer, "plans") else None,
             }
             for optimizer, before in self.before.items()
         ]
@@ -103,10 +102,16 @@ def parameters(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def iteration():
-    from megatron import core, training
+def release():
+    from megatron import core
 
-    if int(core.__version__.split(".")[1]) <= 20:
+    return int(core.__version__.split(".")[1])
+
+
+def iteration():
+    from megatron import training
+
+    if release() <= 20:
         return training.get_args().curr_iteration
     return training.get_train_state().iteration
 
@@ -145,25 +150,29 @@ def add_fields_without_flags(parser):
 
 def pretrain(forward_step):
     """As pretrain_gpt.py does, which the wheels leave out."""
-    from megatron import core, training
+    from megatron import training
     from megatron.core.enums import ModelType
     from megatron.training import argument_utils, arguments
 
     datasets.is_distributed = True
+    given = {
+        "train_valid_test_dataset_provider": datasets,
+        "model_provider": model_provider,
+        "model_type": ModelType.encoder_or_decoder,
+        "forward_step_func": forward_step,
+    }
+    if release() <= 17:
+        training.pretrain(**given, extra_args_provider=add_fields_without_flags)
+        return
     args = arguments.parse_and_validate_args(add_fields_without_flags)
-    model = argument_utils.gpt_config_from_args(args)
+    model = argument_utils.gpt_config_from_args(args) if release() >= 19 else None
     config = argument_utils.pretrain_cfg_container_from_args(args, model)
-    training.global_vars.set_run_config(config)
-    if core.__version__.startswith("0.20."):  # Later ones do this in pretrain().
+    if release() >= 20:
+        training.global_vars.set_run_config(config)
+    if release() == 20:  # Later ones do this in pretrain().
         training.global_vars.initialize_runtime_services(args, training=True)
         argument_utils.resolve_tokenizer_vocab_size(config, args.padded_vocab_size)
-    training.pretrain(
-        config,
-        datasets,
-        model_type=ModelType.encoder_or_decoder,
-        forward_step_func=forward_step,
-        model_provider=model_provider,
-    )
+    training.pretrain(config, **given)
 
 
 def run_rank(path, rank, size, flags, main):

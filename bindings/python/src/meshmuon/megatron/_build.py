@@ -12,13 +12,16 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from ..torch._tensors import is_dtensor
-from . import _settings
+from . import _release_1, _settings
 from ._optimizer import MegatronMuon
 
 _PACKAGE = "megatron.core.optimizer"
 _REGISTRY = "_EMERGING_OPTIMIZERS"
 _NAMES = ("muon", "adaptive_muon")
+LAYER_WISE = "use_layer_wise_distributed_optimizer"
 
 
 def has_registry() -> bool:
@@ -41,10 +44,8 @@ def build(
         if tensor.requires_grad
     }
     _check_model(config, model_chunks, names)
-    if has_registry():
-        config, divides = _resolved(config, model_chunks)
-    else:
-        config, divides = copy.copy(config), False  # Megatron overwrites its name.
+    asked = _is_set(LAYER_WISE, config)
+    config, divides = _resolved(config, model_chunks)
 
     opted_out = [tensor for tensor in names if not _wants_muon(tensor)]
     disguises = contextlib.ExitStack()
@@ -55,7 +56,7 @@ def build(
         return MegatronMuon(groups, names, request, divides, **options)
 
     try:
-        with disguises, _standing_in(make, bool(opted_out)):
+        with disguises, _standing_in(make, bool(opted_out)), _release_1.noting_peers() as peers:
             # Up to 0.17, only this mark keeps a matrix from Muon.
             for tensor in () if has_registry() else opted_out:
                 disguises.enter_context(_as_embedding(tensor))
@@ -64,7 +65,17 @@ def build(
         for tensor in names:  # Older releases freeze some meanwhile, and leave them so on an error.
             tensor.requires_grad_(True)
     _check_replaced(optimizer)
+    if not _is_tagged(model_chunks):
+        _release_1.accept_state(optimizer, peers)
+    if asked and divides:
+        _add_state_files(optimizer)
     return optimizer
+
+
+def _add_state_files(chain: Any) -> None:
+    """With `--ckpt-format torch`, the training loop calls these on what it takes for layer-wise."""
+    chain.save_state_dict_to_file = lambda path: torch.save(chain.state_dict(), path)
+    chain.load_state_dict_from_file = lambda path: chain.load_state_dict(torch.load(path))
 
 
 def _wants_muon(tensor: Any) -> bool:
@@ -122,24 +133,28 @@ def _check_model(config: Any, model_chunks: Sequence[Any], names: Mapping[Any, s
 def _resolved(config: Any, model_chunks: Sequence[Any]) -> tuple[Any, bool]:
     """A config that Megatron takes, and whether replicas that all keep the state divide the work.
 
-    They do under a name with "dist" where Megatron's layer-wise optimizer cannot take the model.
+    They do where a name with "dist", or Megatron's flag, does not lead to its layer-wise optimizer.
     """
-    name = config.optimizer
-    if name not in _NAMES and name in getattr(importlib.import_module(_PACKAGE), _REGISTRY):
+    name, asked = config.optimizer, _is_set(LAYER_WISE, config)
+    known = getattr(importlib.import_module(_PACKAGE), _REGISTRY, ())
+    if name not in _NAMES and name in known:
         raise ValueError(f"MeshMuon does not support optimizer={name!r}; use one of {_NAMES}")
-    asked = name.startswith("dist_") or _is_set("use_layer_wise_distributed_optimizer", config)
-    module = importlib.import_module(f"{_PACKAGE}.layer_wise_optimizer")
-    # Up to 0.20 that optimizer takes any bf16 model. Later ones want it wrapped for them.
-    takes_any = config.bf16 and not hasattr(module, "configure_ddp_for_layer_wise_optimizer")
-    wrapped = _is_tagged(model_chunks) or _is_set(
-        "use_distributed_optimizer", *_ddp_configs(model_chunks)
-    )
-    layer_wise = bool(wrapped or (asked and takes_any))
     bare = "adaptive_muon" if "adaptive" in name else "muon"
-    if (name, config.use_layer_wise_distributed_optimizer) != (bare, layer_wise):
-        config = copy.copy(config)
-        config.optimizer, config.use_layer_wise_distributed_optimizer = bare, layer_wise
-    return config, not layer_wise and (asked or "dist" in name)
+    if bare == "adaptive_muon" and not has_registry():
+        raise ValueError(f"this Megatron has no optimizer={name!r}")
+    distributes = asked or "dist" in name
+    ddp = _ddp_configs(model_chunks)
+    layer_wise = _is_tagged(model_chunks) or _is_set("use_distributed_optimizer", *ddp)
+    module = importlib.import_module(f"{_PACKAGE}.layer_wise_optimizer")
+    if distributes and not hasattr(module, "configure_ddp_for_layer_wise_optimizer"):
+        # Up to 0.20 that optimizer takes a model that is not wrapped for it, though it cannot save
+        # an fp32 one. A name alone keeps the state whole, since a script may save just one replica.
+        layer_wise |= bool(asked and config.bf16) or _is_set("overlap_param_gather", *ddp)
+    if not has_registry() or (name, asked) != (bare, layer_wise):
+        config = copy.copy(config)  # Up to 0.17, Megatron also overwrites the name.
+        config.optimizer = bare
+        setattr(config, LAYER_WISE, layer_wise)
+    return config, distributes and not layer_wise
 
 
 @contextlib.contextmanager
@@ -159,8 +174,23 @@ def _standing_in(make: Callable[..., MegatronMuon], any_opted_out: bool) -> Iter
         with _changed(entries, ours), _changed(vars(module), changes):
             yield
     else:
+        find = module._get_param_groups
+        changes["_get_param_groups"] = lambda *args, **kwargs: _Groups(find(*args, **kwargs))
         with _changed(vars(module), {**changes, "TensorParallelMuon": make}):
             yield
+
+
+class _Groups(list[dict[str, Any]]):
+    """Up to 0.17, Megatron removes the experts' groups from this list while it loops over it.
+
+    A plain list would skip a group, and fail by comparing the tensors of two groups of one size.
+    """
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        return iter(self[:])
+
+    def remove(self, group: dict[str, Any]) -> None:
+        self[:] = [other for other in self if other is not group]
 
 
 def _entry(entry: Any, make: Callable[..., MegatronMuon], any_opted_out: bool) -> Any:

@@ -18,14 +18,13 @@ from ..torch._optimizer import ShardedOptimizer
 from ..torch._settings import Settings
 from . import _scaling
 from ._layout import MegatronSharding, Weight, describe
+from ._release_1 import without_former_keys
 from ._scaling import Scaling
 from ._settings import Request
 
 _MOMENTUM, _MOMENT2 = "momentum_buffer", "moment2_buffer"
 # The key of a group's momentum in the emerging-optimizers of Megatron 0.16.
 _OLD_MOMENTUM = "momentum_beta"
-# Release 1.0 saved these in each group. Megatron takes them from the command line.
-_FORMER_KEYS = ("options", "nesterov", "ns_coefficients", "ns_steps", "eps", "adjust_lr_fn")
 
 
 class MegatronDialect(Dialect):
@@ -59,8 +58,7 @@ class MegatronDialect(Dialect):
             check_not_negative("adaptive_muon_eps", group["eps"])
 
     def adopt(self, saved: ParamGroup) -> ParamGroup:
-        former = _FORMER_KEYS if "adjust_lr_fn" in saved else ()
-        group = {key: value for key, value in saved.items() if key not in former}
+        group = without_former_keys(saved)
         if _OLD_MOMENTUM in group:
             group["momentum"] = group.pop(_OLD_MOMENTUM)
         return group

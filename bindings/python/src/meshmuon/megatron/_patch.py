@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import importlib
 import importlib.util
@@ -11,12 +12,18 @@ from collections.abc import Callable
 from typing import Any
 
 from ..torch._machine import Machine, checked_machine
-from ._build import build, has_registry
+from ._build import LAYER_WISE, build, has_registry
+from ._release_1 import wrap_load
 
 _GENERAL = "get_megatron_optimizer"
 # Releases up to 0.17 build Muon in this one. In later ones it only calls the other.
 _MUON_ONLY = "get_megatron_muon_optimizer"
-_MODULES = {_GENERAL: "megatron.core.optimizer", _MUON_ONLY: "megatron.core.optimizer.muon"}
+_LOAD = "load"
+_MODULES = {
+    _GENERAL: "megatron.core.optimizer",
+    _MUON_ONLY: "megatron.core.optimizer.muon",
+    _LOAD: "megatron.core.dist_checkpointing",
+}
 _MARK = "_meshmuon_original"
 _OPTIONS = "_meshmuon_options"
 
@@ -26,6 +33,7 @@ def install(*, machine: Machine | None = None, offload_state: bool | None = None
 
     So does `get_megatron_muon_optimizer`, which older releases call instead. Modules that have
     already imported either get the new one too. A second call is harmless.
+    `dist_checkpointing.load` is wrapped as well, to open what MeshMuon 1.0 saved.
 
     `machine` is as in `meshmuon.torch.Muon`, with the axes "dp" and "tp", and so is
     `offload_state`. The last value given holds.
@@ -39,11 +47,13 @@ def install(*, machine: Machine | None = None, offload_state: bool | None = None
     if has_registry():
         general = _install(_GENERAL, general, functools.partial(_wrap, options=options))
     elif (muon_only := _current(_MUON_ONLY)) is not None:
-        _install(_MUON_ONLY, muon_only, functools.partial(_wrap, options=options, always=True))
+        _install(_MUON_ONLY, muon_only, functools.partial(_wrap_muon_only, options=options))
         general = _install(_GENERAL, general, _redirect)
     else:
         raise RuntimeError("this Megatron has no Muon to replace; use megatron-core 0.16 or later")
     setattr(general, _OPTIONS, options)
+    if (load := _current(_LOAD)) is not None:
+        _install(_LOAD, load, wrap_load)
 
 
 def uninstall() -> None:
@@ -82,16 +92,34 @@ def _wants_muon(config: Any) -> bool:
     return "muon" in (config.optimizer or "")
 
 
-def _wrap(
-    original: Callable[..., Any], options: dict[str, Any], always: bool = False
-) -> Callable[..., Any]:
+def _wrap(original: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     def wrapper(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
         def call(config: Any) -> Any:
             return original(config, model_chunks, *args, **kwargs)
 
-        if always or _wants_muon(config):
-            return build(config, model_chunks, call, options)
-        return call(config)
+        return build(config, model_chunks, call, options) if _wants_muon(config) else call(config)
+
+    return wrapper
+
+
+def _wrap_muon_only(original: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """This function has an argument for what later releases have in the config."""
+    argument = "layer_wise_distributed_optimizer"
+    # Not from its signature, which Primus hides behind a wrapper of its own.
+    names = ("config_overrides", "use_gloo_process_groups", argument, "pg_collection")
+
+    def wrapper(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
+        kwargs.update(zip(names[: len(args)], args, strict=True))
+        config = copy.copy(config)
+        config.optimizer = config.optimizer if _wants_muon(config) else "muon"
+        setattr(config, LAYER_WISE, kwargs.get(argument, False))
+
+        def call(config: Any) -> Any:
+            return original(
+                config, model_chunks, **kwargs | {argument: getattr(config, LAYER_WISE)}
+            )
+
+        return build(config, model_chunks, call, options)
 
     return wrapper
 
@@ -103,11 +131,8 @@ def _redirect(original: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(config: Any, *args: Any, **kwargs: Any) -> Any:
         if not _wants_muon(config):
             return original(config, *args, **kwargs)
-        if "adaptive" in config.optimizer:
-            raise ValueError(f"this Megatron has no optimizer={config.optimizer!r}")
         arguments = dict(signature.bind(config, *args, **kwargs).arguments)
         arguments.pop("dump_param_to_param_group_map", None)
-        layer_wise = "dist" in config.optimizer
-        return _current(_MUON_ONLY)(**arguments, layer_wise_distributed_optimizer=layer_wise)
+        return _current(_MUON_ONLY)(**arguments)
 
     return wrapper

@@ -5,7 +5,8 @@ import contextlib
 import torch
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.optimizer.layer_wise_optimizer import configure_ddp_for_layer_wise_optimizer
+from megatron.core.optimizer import layer_wise_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import MegatronModule, TransformerConfig
 
 
@@ -47,14 +48,14 @@ class Model(MegatronModule):
 def make_model(dtype=torch.float32, layer_wise=False):
     """Wrapped as Megatron's training loop would."""
     model, ddp = Model(dtype), DistributedDataParallelConfig(grad_reduce_in_fp32=True)
-    layout = None
-    if layer_wise:
-        plan = configure_ddp_for_layer_wise_optimizer(
-            [model], ddp, use_layer_wise_distributed_optimizer=True
-        )
-        replicas = parallel_state.get_data_parallel_world_size()
-        params = list(model.parameters())
-        layout = plan(params, None, replicas, ddp, expert_data_parallel_world_size=replicas)
+    if not layer_wise:
+        return DistributedDataParallel(model.config, ddp, model)
+    plan = layer_wise_optimizer.configure_ddp_for_layer_wise_optimizer(
+        [model], ddp, use_layer_wise_distributed_optimizer=True
+    )
+    replicas = parallel_state.get_data_parallel_world_size()
+    params = list(model.parameters())
+    layout = plan(params, None, replicas, ddp, expert_data_parallel_world_size=replicas)
     return DistributedDataParallel(model.config, ddp, model, full_param_layout=layout)
 
 
@@ -65,3 +66,33 @@ def set_gradients(model, step):
         shard = tp_rank if getattr(param, "tensor_model_parallel", False) else 0
         generator = torch.Generator().manual_seed(1000 * step + 10 * index + shard)
         param.main_grad.copy_(torch.randn(param.shape, generator=generator))
+
+
+def inner(optimizer, kind):
+    wrappers = getattr(optimizer, "chained_optimizers", None)
+    if wrappers is None:
+        return [optimizer.optimizer] if isinstance(optimizer.optimizer, kind) else []
+    return [found for wrapper in wrappers for found in inner(wrapper, kind)]
+
+
+def weights(model):
+    return {
+        name: getattr(param, "main_param", param).detach().clone()
+        for name, param in model.named_parameters()
+        # A layer-wise optimizer has master weights only for what this rank steps.
+        if getattr(param, "main_param", param) is not None
+    }
+
+
+def train(model, optimizer, steps=range(3)):
+    """How far each weight moves, under Megatron's scheduler and clipping."""
+    schedule = OptimizerParamScheduler(
+        optimizer, 0.002, 0.02, 0.0, 2, 10, "cosine", 0.1, 0.2, 10, "linear"
+    )
+    schedule.step(steps[0])
+    before = weights(model)
+    for step in steps:
+        set_gradients(model, step)
+        assert optimizer.step()[0]
+        schedule.step(1)
+    return {name: weight - before[name] for name, weight in weights(model).items()}
