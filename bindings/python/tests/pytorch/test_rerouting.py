@@ -104,15 +104,17 @@ def test_a_checkpoint_of_version_1s_own_state_dict_resumes(has_stepped, tmp_path
     assert_goes_on_as_version_1(model, optimizer)
 
 
-def test_a_flattened_checkpoint_of_version_1_resumes_after_load_routing(tmp_path):
+@pytest.mark.parametrize("option", ["flatten_optimizer_state_dict", "cpu_offload"])
+def test_load_routing_resumes_version_1_where_options_rebuild_the_state_dict(option, tmp_path):
     saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
-    flattened = state_dict._flatten_optim_state_dict(saved)
-    dcp.save({"run": {"optimizer": flattened}}, checkpoint_id=tmp_path)
+    if option.startswith("flatten"):
+        saved = state_dict._flatten_optim_state_dict(saved)
+    dcp.save({"run": {"optimizer": saved}}, checkpoint_id=tmp_path)
     model = rerouted.Model()
     optimizer = Muon.for_model(model)
     with pytest.warns(RuntimeWarning, match="keeps the routing"):
         optimizer.load_routing(tmp_path)
-    resume(model, optimizer, tmp_path, flatten_optimizer_state_dict=True)
+    resume(model, optimizer, tmp_path, **{option: True})
     optimizer.load_routing(dcp.FileSystemReader(tmp_path))  # Nothing differs, so the state stays.
     assert_goes_on_as_version_1(model, optimizer)
     with pytest.raises(ValueError, match="no groups with this optimizer's parameters"):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 from support import require
-from support.checks import Job, checks_in
+from support.checks import checks_in, forking, shared_job
 
 require("torch", load=False)
 require("transformers", load=False)
@@ -12,10 +12,7 @@ require("transformers", load=False)
 SCRIPT = Path(__file__).with_name("resumed_ranks.py")
 CHECKS = checks_in(SCRIPT)
 
-
-@pytest.fixture(scope="module")
-def two_ranks(tmp_path_factory):
-    return Job(2, SCRIPT, tmp_path_factory.mktemp("resumed"), CHECKS)
+two_ranks = shared_job(forking, 2, SCRIPT, CHECKS)
 
 
 @pytest.mark.parametrize("check", CHECKS)
