@@ -1,6 +1,10 @@
 """A model of Megatron's own layers, for programs that build their config by hand."""
 
+import argparse
 import contextlib
+import sys
+import types
+from unittest import mock
 
 import torch
 from megatron.core import parallel_state, tensor_parallel
@@ -43,6 +47,19 @@ class Model(MegatronModule):
         self.linear_fc2 = row(80, 24, **row_options)
         self.experts = row(16, 24, is_expert=True, **row_options)
         self.router = torch.nn.Linear(24, 6, bias=False, dtype=dtype)
+
+
+@contextlib.contextmanager
+def as_in_the_training_loop():
+    """As if Megatron had read a command line. The wheel of 0.16 has no training package."""
+    name = "megatron.training.global_vars"
+    module = sys.modules.setdefault(name, stand_in := types.ModuleType(name))
+    try:
+        with mock.patch.object(module, "_GLOBAL_ARGS", argparse.Namespace(), create=True):
+            yield
+    finally:
+        if module is stand_in:
+            del sys.modules[name]
 
 
 def make_model(dtype=torch.float32, layer_wise=False):

@@ -24,7 +24,7 @@ import meshmuon.megatron
 from support import TESTS
 from support.megatron_gpu import without_a_gpu
 from support.megatron_jobs import release
-from support.megatron_model import parallel, train, weights
+from support.megatron_model import as_in_the_training_loop, parallel, train, weights
 
 SAMPLE = TESTS / f"megatron_muon/version-1/megatron-0.{release()}.tar.xz"
 DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -50,7 +50,10 @@ class Model(MegatronModule):
 
 
 def make(dtype, entry, matrices=MATRICES):
-    """`entry` is a config's name, or "layer_wise" for what the training loop asks."""
+    """`entry` is a config's name, or "layer_wise" for that flag, or "loop" for it in that loop."""
+    if entry == "loop":
+        with as_in_the_training_loop():
+            return make(dtype, "layer_wise", matrices)
     model = Model(dtype, matrices)
     ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
     model = DistributedDataParallel(model.config, ddp, model)
@@ -108,6 +111,18 @@ def assert_resumes(model, optimizer, state, expected):
         assert error <= (1e-3 * expected["change"][name] if exact else 2**-8 * weight).norm(), name
 
 
+def check_one_replicas_state_dict(model, optimizer, fresh, divided):
+    """A script may save on one replica and load on all. That resumes, or every replica refuses."""
+    saved = [copied({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()})]
+    dist.broadcast_object_list(saved)
+    if divided:
+        with pytest.raises(ValueError, match="one replica's share"):
+            fresh[1].load_state_dict(saved[0]["optimizer"])
+    else:
+        expected = {"change": train(model, optimizer, [3]), "next": weights(model)}
+        assert_resumes(*fresh, saved[0], expected)
+
+
 def check_entry(folder, name, entry):
     expected = torch.load(folder / f"{name}.pt")
     assert_resumes(*make(DTYPES[name], entry), copied(expected), expected)
@@ -123,12 +138,11 @@ def check_entry(folder, name, entry):
         state = dist_checkpointing.load(template, f"{folder / name}")
     assert_resumes(model, optimizer, state, expected)
 
-    divided = entry == "layer_wise" and name == "bf16" and release() <= 20
+    divided = entry == "loop" and name == "bf16" and release() <= 20
     held = sum(len(group["params"]) for group in optimizer.param_groups)
     assert (held < len(expected["next"])) == divided
-    # A script that loaded its own state dict still does.
-    make(DTYPES[name], entry)[1].load_state_dict(copied(optimizer.state_dict()))
-    if entry == "layer_wise":
+    check_one_replicas_state_dict(model, optimizer, make(DTYPES[name], entry), divided)
+    if entry in ("layer_wise", "loop"):
         optimizer.save_state_dict_to_file(folder / "own.pt")
         optimizer.load_state_dict_from_file(folder / "own.pt")
         _, smaller = make(DTYPES[name], entry, MATRICES[1:])
@@ -141,7 +155,7 @@ def check():
         with tarfile.open(SAMPLE) as archive:
             archive.extractall(folder, filter="data")
         for name in DTYPES:
-            for entry in ("layer_wise", "dist_muon", "muon"):
+            for entry in ("loop", "layer_wise", "dist_muon", "muon"):
                 check_entry(Path(folder), name, entry)
 
 

@@ -9,6 +9,7 @@ import contextlib
 import copy
 import dataclasses
 import importlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -103,6 +104,11 @@ def _is_set(name: str, *sources: Any) -> bool:
     return any(getattr(source, name, False) for source in sources)
 
 
+def _in_training_loop() -> bool:
+    """Whether Megatron has read its command line, and so writes the checkpoints itself."""
+    return _is_set("_GLOBAL_ARGS", sys.modules.get("megatron.training.global_vars"))
+
+
 def _ddp_configs(model_chunks: Sequence[Any]) -> list[Any]:
     return [getattr(chunk, "ddp_config", None) for chunk in model_chunks]
 
@@ -148,8 +154,9 @@ def _resolved(config: Any, model_chunks: Sequence[Any]) -> tuple[Any, bool]:
     module = importlib.import_module(f"{_PACKAGE}.layer_wise_optimizer")
     if distributes and not hasattr(module, "configure_ddp_for_layer_wise_optimizer"):
         # Up to 0.20 that optimizer takes a model that is not wrapped for it, though it cannot save
-        # an fp32 one. A name alone keeps the state whole, since a script may save just one replica.
-        layer_wise |= bool(asked and config.bf16) or _is_set("overlap_param_gather", *ddp)
+        # an fp32 one. Outside Megatron's loop the state stays whole: a script may save one replica.
+        may_divide = bool(asked and config.bf16) and _in_training_loop()
+        layer_wise |= may_divide or _is_set("overlap_param_gather", *ddp)
     if not has_registry() or (name, asked) != (bare, layer_wise):
         config = copy.copy(config)  # Up to 0.17, Megatron also overwrites the name.
         config.optimizer = bare

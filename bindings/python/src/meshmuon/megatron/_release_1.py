@@ -82,8 +82,11 @@ def accept_state(chain: Any, peers: Peers) -> None:
                 state_dict = _chained(
                     [_shares(link, own, peers) for link, own in zip(links, sources, strict=True)]
                 )
-            else:  # The layer-wise optimizer gives a list, and takes only a dictionary.
-                state_dict = dict(enumerate(state_dict))
+            elif peers:  # Another replica's share may fit this one's shapes.
+                raise ValueError(
+                    "the layer-wise optimizer's state dict holds one replica's share. Save a file "
+                    "on every replica, and load each with load_state_dict_from_file"
+                )
         return load(state_dict)
 
     chain.load_state_dict = load_state_dict

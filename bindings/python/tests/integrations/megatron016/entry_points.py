@@ -10,7 +10,7 @@ import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig, ParamKey, muon
 from support import megatron_stored
 from support.megatron_gpu import without_a_gpu
-from support.megatron_model import inner, make_model, parallel, train
+from support.megatron_model import as_in_the_training_loop, inner, make_model, parallel, train
 
 import meshmuon.megatron
 from meshmuon.torch import Muon
@@ -65,7 +65,8 @@ def check():
             assert_like_megatron(own, muon_tp_mode=mode, muon_use_nesterov=mode == "duplicated")
         assert_like_megatron(general, dtype=torch.bfloat16, muon_split_qkv=False)
     with parallel(tp=1):
-        layer_wise = assert_like_megatron(own, None, True, True, dtype=torch.bfloat16)
+        with as_in_the_training_loop():
+            layer_wise = assert_like_megatron(own, None, True, True, dtype=torch.bfloat16)
         assert 0 < len(inner(layer_wise, Muon)[0].state) < 5
         named = assert_like_megatron(general, name="dist_muon", dtype=torch.bfloat16)
         assert [len(plan["ranks"]) for plan in inner(named, Muon)[0].plans()] == [2]
