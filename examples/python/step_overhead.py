@@ -29,7 +29,7 @@ def seconds(call: Callable[[], Any]) -> float:
 
 
 def compare(label: str, step: Callable[[], Any], optimizer: Any, arrays: Any, rounds: int) -> None:
-    desc, _borrowed = optimizer._describe_step(*arrays)
+    desc, _borrowed = optimizer._describe_step(**arrays)
     bare = lambda: _capi.muon_optimizer_step(optimizer._handle, desc, None)  # noqa: E731
     pairs = [(seconds(step), seconds(bare)) for _ in range(rounds)]
     library = statistics.median(bare for _, bare in pairs)
@@ -42,8 +42,8 @@ def measure_numpy(count: int, rounds: int) -> None:
         [meshmuon.Param(f"w{index}", (4, 8)) for index in range(count)],
         mesh=meshmuon.Mesh(num_threads=1),
     )
-    arrays: Any = [list(each) for each in np.ones((2, count, 4, 8), np.float32)]
-    compare("Optimizer, NumPy", lambda: optimizer.step(*arrays), optimizer, arrays, rounds)
+    arrays: Any = {role: list(np.ones((count, 4, 8), np.float32)) for role in ("weights", "grads")}
+    compare("Optimizer, NumPy", lambda: optimizer.step(**arrays), optimizer, arrays, rounds)
 
 
 def measure_torch(label: str, place: Callable[[Any], Any], count: int, rounds: int) -> None:
@@ -55,8 +55,9 @@ def measure_torch(label: str, place: Callable[[Any], Any], count: int, rounds: i
     optimizer = Muon([{"params": params[cut:]}, {"params": params[:cut], "algorithm": "adamw"}])
     optimizer.step()
     [engine] = optimizer._planner.engines
-    batch = engine.gather(optimizer.state, engine.optimizer.groups, {})
-    compare(label, optimizer.step, engine.optimizer, (None, None, batch.table), rounds)
+    compare(
+        label, optimizer.step, engine.optimizer, engine.gather(optimizer.state, {}).arrays, rounds
+    )
 
 
 def main() -> None:

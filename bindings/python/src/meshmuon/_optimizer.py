@@ -333,9 +333,14 @@ class Optimizer(OptimizerHandle):
         self._pass_on_warnings()
 
     def _describe_step(
-        self, weights: Arrays | None, grads: Arrays | None, table: Any = None, /, **options: Any
+        self,
+        weights: Arrays | None = None,
+        grads: Arrays | None = None,
+        _table: Any = None,
+        **options: Any,
     ) -> tuple[Any, Any]:
-        return describe_step(self._borrower, self._group_table, weights, grads, table, **options)
+        """Copies of examples/python/step_overhead.py call this, and `Engine.gather`."""
+        return describe_step(self._borrower, self._group_table, weights, grads, _table, **options)
 
     def _checkpoint(
         self,

@@ -148,6 +148,23 @@ def check_fsdp1_keeps_any_other_routing():
             flat_training.assert_same(twin.state_dict(), model.state_dict())
 
 
+def check_fsdp1_takes_no_master_weight_for_a_moment():
+    def start(*adamw, **options):
+        model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))).bfloat16()
+        model = FSDP(model, use_orig_params=True, device_id=torch.device("cpu"))
+        return model, Muon.for_model(model, adamw=["2.*", *adamw], **options)
+
+    (model, optimizer), (twin, resumed) = start("0.*", master_weights=True), start()
+    model(torch.ones(2, 4).bfloat16()).sum().backward()
+    optimizer.step()
+    with one_warning("keeps the routing"):
+        from_a_checkpoint(twin, resumed, get_optimizer_state_dict(model, optimizer))
+    for param, other in zip(model.parameters(), twin.parameters(), strict=True):
+        if param.numel():
+            ours, theirs = resumed.state[other]["exp_avg"], optimizer.state[param]["exp_avg"]
+            torch.testing.assert_close(ours.bfloat16(), theirs.bfloat16())
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", FutureWarning)
     flat_training.run_checks(globals())

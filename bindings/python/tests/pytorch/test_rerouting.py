@@ -2,7 +2,9 @@
 
 import ast
 import copy
+import gc
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,29 @@ def test_a_scheduler_that_was_made_before_the_load_resumes_under_the_saved_group
         assert resumed.get_last_lr() == [0.01] * (len(first.param_groups) - 2) + [0.005] * 2
 
 
+def test_a_scheduler_follows_groups_that_change_but_stay_as_many():
+    def start(**options):
+        model = probe().requires_grad_(True)
+        del model["embed"]
+        model.head.requires_grad_(False)
+        optimizer = Muon.for_model(model, lr=0.05, adamw_lr=0.001, **options)
+        return model, optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: 1.0)
+
+    (_, first, _), (model, second, schedule) = start(adamw="conv.*"), start()
+    assert schedule.get_last_lr() == [0.05, 0.05, 0.001]
+    with pytest.warns(RuntimeWarning, match="scheduler after this load"):
+        second.load_state_dict(first.state_dict())
+    step(model, second, 1)
+    schedule.step()
+    assert schedule.get_last_lr() == [0.05, 0.001, 0.001]
+
+
+def test_a_saved_group_is_a_dict_to_pytorchs_trees():
+    saved = Muon.for_model(rerouted.Model(), lr=torch.tensor(0.1)).state_dict()
+    mapped = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.double, saved)
+    assert mapped["param_groups"][0]["lr"].dtype == torch.float64
+
+
 def as_distributed_checkpoint(saved):
     names = [name for group in saved["param_groups"] for name in group["param_names"]]
     groups = [{**group, "params": group["param_names"]} for group in saved["param_groups"]]
@@ -119,6 +144,42 @@ def test_load_routing_resumes_version_1_where_options_rebuild_the_state_dict(opt
     assert_goes_on_as_version_1(model, optimizer)
     with pytest.raises(ValueError, match="no groups with this optimizer's parameters"):
         Muon.for_model(nn.Linear(2, 2)).load_routing(tmp_path)
+
+
+def test_a_flattened_checkpoint_gives_no_group_the_decay_of_another(tmp_path):
+    model = probe().requires_grad_(True)
+    model.gamma = nn.Parameter(torch.ones(3, 3))
+    optimizer = Muon.for_model(model)
+    *_, decayed, spared = optimizer.param_groups
+    for key in ("params", "param_names"):  # As release 1.0 routed it.
+        decayed[key].insert(0, spared[key].pop(0))
+    step(model, optimizer, 1)
+    flat = {"flatten_optimizer_state_dict": True}
+    options = state_dict.StateDictOptions(**flat)
+    saved = state_dict.get_optimizer_state_dict(model, optimizer, options=options)
+    dcp.save({"run": {"optimizer": saved}}, checkpoint_id=tmp_path)
+
+    resumed = Muon.for_model(model)
+    with pytest.raises(ValueError, match="call load_routing"):
+        resume(model, resumed, tmp_path, **flat)
+    with pytest.warns(RuntimeWarning, match="otherwise: gamma"):
+        resumed.load_routing(tmp_path)
+    resume(model, resumed, tmp_path, **flat)
+    assert resumed.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
+
+
+def test_a_step_lets_go_of_a_state_dict_that_failed_to_load():
+    model = rerouted.Model()
+    optimizer = Muon.for_model(model)
+    saved = as_distributed_checkpoint(saved_by_version_1()["state_dict"])
+    saved["state"]["linear.weight"] = {"exp_avg": torch.zeros_like(model.linear.weight)}
+    kept = weakref.ref(saved["state"]["linear.weight"]["exp_avg"])
+    with pytest.warns(RuntimeWarning), pytest.raises(ValueError, match="saved with 'exp_avg'"):
+        state_dict.set_optimizer_state_dict(model, optimizer, saved)
+    del saved
+    rerouted.step(model, optimizer, 1)
+    gc.collect()
+    assert kept() is None
 
 
 @pytest.mark.parametrize("kind", [Muon, NorMuon, Dion3])

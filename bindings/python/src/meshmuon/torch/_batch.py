@@ -34,6 +34,11 @@ class Batch:
     written: list[torch.Tensor]
     counters: Counters
 
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """As `Optimizer._describe_step` takes them."""
+        return {"_table": self.table}
+
     def uncount(self) -> None:
         """Takes back a first step."""
         for step in self.counters.owners:

@@ -16,19 +16,19 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch.utils import _pytree
 
 from ._dcp_reader import Checkpoint, Path
 from ._flat_state import KEYS, MEMBERS_KEY
 from ._groups import ParamGroup, all_params
 from ._loading import is_keyed_by_name
-
-if TYPE_CHECKING:
-    from ._optimizer import ShardedOptimizer
+from ._reroutable import Reroutable
 
 
 class _FirstGroup(dict[str, Any]):
-    optimizer: weakref.ref[ShardedOptimizer] | None = None
+    optimizer: weakref.ref[Reroutable] | None = None
 
     def items(self) -> Any:
         optimizer = None if self.optimizer is None else self.optimizer()
@@ -50,13 +50,22 @@ class _FirstGroup(dict[str, Any]):
         return OrderedDict, (), None, None, iter(super().items())
 
 
-def watch(groups: list[ParamGroup], optimizer: ShardedOptimizer) -> None:
+_DICT = _pytree.SUPPORTED_NODES[dict]
+_pytree.register_pytree_node(
+    _FirstGroup,
+    _DICT.flatten_fn,
+    _DICT.unflatten_fn,
+    flatten_with_keys_fn=_DICT.flatten_with_keys_fn,
+)
+
+
+def watch(groups: list[ParamGroup], optimizer: Reroutable) -> None:
     """For the groups of a new state dict."""
     groups[0] = first = _FirstGroup(groups[0])
     first.optimizer = weakref.ref(optimizer)
 
 
-def load_routing(optimizer: ShardedOptimizer, source: Any) -> None:
+def load_routing(optimizer: Reroutable, source: Any) -> None:
     from torch.distributed.checkpoint import FileSystemReader
 
     reader = FileSystemReader(source) if isinstance(source, (str, os.PathLike)) else source
@@ -115,7 +124,7 @@ def _holders(value: Any, first: _FirstGroup, path: Path) -> Iterator[tuple[Path,
 
 
 def _refit(
-    optimizer: ShardedOptimizer,
+    optimizer: Reroutable,
     template: dict[str, Any],
     first: _FirstGroup,
     checkpoint: Checkpoint,
@@ -141,7 +150,10 @@ def _refit(
         optimizer.load_state_dict({"state": {}, "param_groups": saved})
         for key in stored.keys() & states.keys():
             old = states[key]
-            states[key] = {name: old.get(name, old[KEYS["momentum"]]) for name in stored[key]}
+            states[key] = {
+                name: old[name] if name in old else copy.deepcopy(old[KEYS["momentum"]])
+                for name in stored[key]
+            }
     else:
         optimizer.load_state_dict({"state": stored, "param_groups": saved})
         for key in all_params(groups[own]):

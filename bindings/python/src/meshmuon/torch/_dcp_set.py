@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,9 +17,7 @@ import torch.distributed as dist
 from ._dcp_reader import blank
 from ._groups import ParamGroup, all_params
 from ._loading import is_keyed_by_name
-
-if TYPE_CHECKING:
-    from ._optimizer import ShardedOptimizer
+from ._reroutable import Reroutable
 
 _MODULE = "torch.distributed.checkpoint.state_dict"
 _FUNCTIONS = ("set_state_dict", "set_optimizer_state_dict")
@@ -36,7 +34,7 @@ def is_near(frame: FrameType) -> bool:
     return _MODULE in (frame.f_globals.get("__name__"), outer.f_globals.get("__name__"))
 
 
-def take_routing(optimizer: ShardedOptimizer, frame: FrameType | None) -> None:
+def take_routing(optimizer: Reroutable, frame: FrameType | None) -> None:
     """Once in each call. Under `broadcast_from_rank0` it is collective, as that call is."""
     while frame is not None and not (
         frame.f_code.co_name in _FUNCTIONS and frame.f_globals.get("__name__") == _MODULE

@@ -84,13 +84,14 @@ class Engine:
     def gather(
         self,
         states: States,
-        rules: Sequence[Group],
         logits: Mapping[torch.Tensor, torch.Tensor],
+        rules: Sequence[Group] = (),
         reread: Batch | None = None,
     ) -> Batch:
         """Finds this step's tensors, unless `reread` will do, and makes any missing state."""
         if not self._has_workspace:
             self._lend_workspace()
+        rules = rules or self.optimizer.groups
         return self._gatherer.gather(states, rules, logits, self._stream(), reread)
 
     def turn(
@@ -101,7 +102,7 @@ class Engine:
         options = self._options(rules, rates)
         if probe and options["nonfinite"] == "ignore":
             options["nonfinite"] = "skip_param"  # The guard is what measures the norm.
-        desc, table = self.optimizer._describe_step(None, None, batch.table, **options)
+        desc, table = self.optimizer._describe_step(**batch.arrays, **options)
         # Beforehand, since nothing is sure to run afterwards.
         torch.autograd.graph.increment_version(batch.written)
         waits = self._device.type != "cuda" or probe or self._settings.synchronize
@@ -111,9 +112,7 @@ class Engine:
 
     def prepare_graph(self, batch: Batch, rules: Sequence[Group], rates: Sequence[float]) -> None:
         options = {**self._options(rules, rates), "graph": False}
-        self.optimizer._prepare_graph(
-            *self.optimizer._describe_step(None, None, batch.table, **options)
-        )
+        self.optimizer._prepare_graph(*self.optimizer._describe_step(**batch.arrays, **options))
 
     def refresh_counts(self, states: States) -> None:
         """Brings each state's "step" up to date. On CUDA it waits for the device."""

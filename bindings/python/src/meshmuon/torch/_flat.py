@@ -226,7 +226,7 @@ class FlatParams:
             self._bind(section, present)
             rules, rates = self._dialect.hyperparameters(present)
             for engine in section.planner.engines:
-                batch = engine.gather(section.states, rules, self._of_members(logits))
+                batch = engine.gather(section.states, self._of_members(logits), rules)
                 engine.prepare_graph(batch, rules, rates)
 
     def plans(self, groups: Sequence[ParamGroup]) -> list[dict[str, Any]]:

@@ -47,7 +47,7 @@ class Muon(ShardedOptimizer):
         synchronize: On CUDA, wait for each step, so that there are `last_stats`.
         sharding: For a framework that shards plain tensors itself; see `Sharding`.
         machine: A dict of the options of `meshmuon.Mesh` that describe the machine, in place of
-            what is found or assumed. It changes the plan, and never the result.
+            what is found or assumed. It changes the plan, and on a GPU the rounding with it.
         precision, bucket_bytes, owner_policy, max_workspace_bytes, deterministic: As in
             `meshmuon.Optimizer`.
 

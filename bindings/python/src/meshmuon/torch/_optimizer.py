@@ -148,7 +148,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
         self._bind()
         rules, rates = self._dialect.hyperparameters(self._groups())
         for engine in self._planner.engines:
-            engine.prepare_graph(engine.gather(self.state, rules, logits or {}), rules, rates)
+            engine.prepare_graph(engine.gather(self.state, logits or {}, rules), rules, rates)
 
     def routing(self) -> str:
         """A table of each parameter's global shape, algorithm and view, with the reason."""
@@ -287,9 +287,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if changed or len(regrouped) != len(groups):
             warn(_regrouping.notice(changed, regrouped, len(groups), self._dialect))
-        self._reasons = {**self._reasons, **dict.fromkeys(changed, "as it was saved")}
-        if len(regrouped) != len(groups):
             _regrouping.refit_schedulers(groups, regrouped)
+        self._reasons = {**self._reasons, **dict.fromkeys(changed, "as it was saved")}
         self.param_groups = regrouped
 
     def __getstate__(self) -> dict[str, Any]:
@@ -367,6 +366,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
     @torch._disable_dynamo
     def _step(self, logits: Mapping[torch.Tensor, torch.Tensor]) -> None:
+        self._set_call = None  # A load that failed has left it.
         self._stepper.settle()
         _join.before_step(self)
         if self._flat:

@@ -73,10 +73,8 @@ def notice(
     if changed:
         message += f". A new run would route these otherwise: {listed(changed)}"
     if count != groups:
-        message += (
-            f". It now has {count} group{'s' * (count > 1)} in place of {groups}, so make or "
-            "load any learning-rate scheduler after this load"
-        )
+        message += f". It now has {count} group{'s' * (count > 1)} in place of {groups}"
+    message += ". Make or load any learning-rate scheduler after this load"
     if changed:
         message += ". To train under the new routing, load the weights but not the optimizer"
     return message
@@ -119,6 +117,13 @@ def reassembled(saved: Mapping[str, Any], groups: Sequence[ParamGroup]) -> Mappi
     left = set(key_of.values())
     bare = [index for index in bare if left.issuperset(theirs[index]["params"])]
     if left and (len(bare) != 1 or not found):
+        for group in theirs:
+            home = whole.get(tuple(unwrapped(group.get("param_names", ()))), group)
+            if set(home["params"]) != set(group["params"]):
+                raise ValueError(
+                    "the state dict was saved under another routing, and a group now has another's "
+                    "settings; call load_routing with the checkpoint before get_state_dict"
+                )
         return saved
     if left:
         lost, other = to_saved(groups[bare[0]]), found[0]

@@ -54,7 +54,7 @@ class Stepper:
             # torch.distributed.checkpoint steps like this, with zero gradients, to get the state.
             probe = (fresh or not states) and not any(rates)
             batches = [
-                engine.gather(states, rules, logits, reread[index] if reread else None)
+                engine.gather(states, logits, rules, reread[index] if reread else None)
                 for index, engine in enumerate(engines)
             ]
             pairs = list(zip(engines, batches, strict=True))
