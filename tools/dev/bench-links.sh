@@ -4,5 +4,5 @@
 # shellcheck source=tools/dev/lib/common.sh
 source "$(dirname "${BASH_SOURCE[0]}")/lib/common.sh"
 
-"$ROOT/dev" build muon_mpi_plugin >&2
-cd "$ROOT" && exec ./dev python -m tools.bench.links "$@"
+"$ROOT/dev" build --preset release muon_mpi_plugin >&2
+cd "$ROOT" && exec ./dev python --preset release -m tools.bench.links "$@"
