@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import child_environment, require, torchrun
+from support import child_environment, require, surface, torchrun
 
 from meshmuon import library_info
 from meshmuon.cli.check import cases, layouts, machine, reference, timing
@@ -41,6 +41,7 @@ def test_one_process_passes_every_kind_of_check(check, monkeypatch):
     assert errors["HSDP: replicas agree"] == 0
     timed = [step["optimizer"] for step in report["timing"]["steps"]]
     assert timed == ["meshmuon", "torch.optim.Muon"]
+    assert surface.breaks("check_json", sorted(surface.json_keys(report, "check"))) == []
 
 
 def test_two_ranks_pass_and_print_one_table():

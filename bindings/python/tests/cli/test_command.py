@@ -296,17 +296,7 @@ def test_amounts_are_read_and_written_with_prefixes():
     assert [amount(value, "s") for value in values] == ["0 s", "12.3 ms", "1 ks", "1.5 Gs"]
 
 
-def json_keys(value, path):
-    """Every path of keys. Below those that name axes or strategies, the keys are data."""
-    if isinstance(value, list):
-        return {key for item in value for key in json_keys(item, path + "[]")}
-    by_name = path.endswith((".mesh", ".bandwidths", ".placements", ".strategies"))
-    if isinstance(value, dict) and not by_name:
-        return {key for name, item in value.items() for key in json_keys(item, f"{path}.{name}")}
-    return {path}
-
-
-def test_the_json_has_the_keys_of_version_1(config, plan):
-    keys = json_keys(plan(config(), "--mesh", "shard=2"), "plan")
-    keys |= json_keys(library_info(), "info")
-    assert surface.broken(surface.promised("json"), keys) == []
+def test_the_json_has_the_keys_of_every_release(config, plan):
+    keys = surface.json_keys(plan(config(), "--mesh", "shard=2"), "plan")
+    keys |= surface.json_keys(library_info(), "info")
+    assert surface.breaks("json", sorted(keys)) == []

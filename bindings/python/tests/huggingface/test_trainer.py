@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from support import require, require_trainer, torchrun
+from support import require, require_trainer, surface, torchrun
 from support.checks import shared_job
 
 transformers = require_trainer()
@@ -11,6 +11,7 @@ torch, accelerate, _ = map(require, ("torch", "accelerate", "peft"))
 
 import trainer_checks as checks  # noqa: E402
 
+import meshmuon.huggingface  # noqa: E402
 from meshmuon.huggingface import for_accelerator, for_trainer  # noqa: E402
 from meshmuon.torch import NorMuon  # noqa: E402
 
@@ -32,6 +33,10 @@ two_ranks = shared_job(torchrun, 2, Path(checks.__file__), ON_TWO)
 @pytest.mark.parametrize("check", ON_TWO)
 def test_two_ranks_follow_fp64(two_ranks, check):
     two_ranks.assert_passed(check)
+
+
+def test_the_names_and_signatures_of_every_release_hold():
+    assert surface.breaks("meshmuon.huggingface", surface.listing(meshmuon.huggingface)) == []
 
 
 def test_one_process_follows_fp64_and_resumes(tmp_path):

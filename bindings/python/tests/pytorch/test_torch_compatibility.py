@@ -1,12 +1,16 @@
-"""What version 1.0 promised to PyTorch's users: its names, what it saved, and its manual."""
+"""What each release promised to PyTorch's users: its names, what it saved, and its manual."""
 
 import ast
 import io
 import pickle
 
-from support import TESTS, manual, require, surface
+import pytest
+from support import TESTS, manual, releases, require, surface
 
 torch = require("torch")
+
+from support import stored_runs  # noqa: E402
+from support.stored_runs import BEFORE, RUNS  # noqa: E402
 
 import meshmuon.megatron  # noqa: E402
 import meshmuon.torch  # noqa: E402
@@ -63,7 +67,7 @@ def with_tensors(stored):
     return {key: with_tensors(value) for key, value in stored.items()}
 
 
-def test_the_names_and_signatures_of_version_1_hold():
+def test_the_names_and_signatures_of_every_release_hold():
     surface.check(meshmuon.torch)
     surface.check(meshmuon.megatron)
 
@@ -81,17 +85,92 @@ def test_a_state_dict_of_version_1_resumes_the_run():
     assert ours["param_groups"] == theirs["param_groups"]
 
 
+def saved(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+def stopped(run):
+    model = run.model()
+    optimizer = run.make(model)
+    run.take_steps(optimizer, dict(model.named_parameters()), BEFORE)
+    return model, optimizer
+
+
+def seeds_in(state_dict):
+    return {group.get("rounding_seed") for group in state_dict["param_groups"]}
+
+
+def assert_resumes(run, name, weights, state_dict):
+    for release, data in releases.samples(f"torch/{name}.pt", saved((weights, state_dict))):
+        stored_weights, stored_state = torch.load(io.BytesIO(data), weights_only=True)
+        for has_moments in (True, False):
+            model = run.model()
+            optimizer = run.blank(model)
+            model.load_state_dict(stored_weights)
+            optimizer.load_state_dict(stored_state)
+            if not has_moments:
+                optimizer.state.clear()
+            errors = run.errors(optimizer, dict(model.named_parameters()))
+            # Without its moments every parameter that had any goes astray, so all of them count.
+            astray = {each for each, error in errors.items() if not error < run.tolerance}
+            assert astray == (set() if has_moments else {*run.trained_at(2)}), (release, errors)
+        assert seeds_in(optimizer.state_dict()) == seeds_in(state_dict), release
+
+
+@pytest.mark.filterwarnings("error:Muon", "ignore:Muon.*saved")
+@pytest.mark.parametrize("name", RUNS)
+def test_the_state_dicts_of_every_release_resume_the_run(name):
+    model, optimizer = stopped(RUNS[name])
+    assert_resumes(RUNS[name], name, dict(model.state_dict()), optimizer.state_dict())
+
+
+@pytest.mark.filterwarnings("error:Muon", "ignore::UserWarning")
+def test_what_fsdp1_gathered_in_every_release_resumes_the_run(monkeypatch):
+    from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
+
+    run = stored_runs.GATHERED
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        unsharded = torch.distributed.fsdp.ShardingStrategy.NO_SHARD
+        model = FSDP(run.model(), sharding_strategy=unsharded, device_id=torch.device("cpu"))
+        optimizer = run.make(model)
+        for number in BEFORE:
+            model(number).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gathered = dict(model.state_dict()), FSDP.optim_state_dict(model, optimizer)
+        optimizer.close()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert_resumes(run, "fsdp1", *gathered)
+
+
+class PublicUnpickler(pickle.Unpickler):
+    def find_class(self, module, name):
+        assert "meshmuon" not in module or module in ("meshmuon", "meshmuon.torch")
+        return super().find_class(module, name)
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_the_pickles_of_every_release_resume_the_run(name):
+    run = RUNS[name]
+    model, optimizer = stopped(run)
+    params = {each: model.get_parameter(each) for each in run.rules}
+    for release, data in releases.samples(
+        f"torch/{name}.pickle", pickle.dumps((optimizer, params))
+    ):
+        errors = run.errors(*PublicUnpickler(io.BytesIO(data)).load())
+        assert all(error < run.tolerance for error in errors.values()), (release, errors)
+
+
 def test_a_pickled_optimizer_names_only_public_classes():
-    named = set()
-
-    class Recorder(pickle.Unpickler):
-        def find_class(self, module, name):
-            named.add(module)
-            return super().find_class(module, name)
-
     optimizer, _ = after_two_steps(buckets=[BucketConfig("*")], sharding=Sharding())
-    Recorder(io.BytesIO(pickle.dumps(optimizer))).load()
-    assert {module for module in named if "meshmuon" in module} == {"meshmuon", "meshmuon.torch"}
+    assert type(PublicUnpickler(io.BytesIO(pickle.dumps(optimizer))).load()) is Muon
 
 
 def test_the_manuals_code_runs():

@@ -46,6 +46,25 @@ def muon(weight, grads, lr=0.02, weight_decay=0.0, momentum=0.95, nesterov=True,
     return weight
 
 
+def adamw(weight, grads, lr, weight_decay, betas, eps=1e-8):
+    weight, mean, square = np.asarray(weight, np.float64), 0, 0
+    for count, grad in enumerate(grads, 1):
+        mean = betas[0] * mean + (1 - betas[0]) * grad
+        square = betas[1] * square + (1 - betas[1]) * grad**2
+        size = np.sqrt(square / (1 - betas[1] ** count)) + eps
+        weight = (1 - lr * weight_decay) * weight - lr * mean / (1 - betas[0] ** count) / size
+    return weight
+
+
+def lion(weight, grads, lr, weight_decay, betas):
+    weight, mean = np.asarray(weight, np.float64), 0
+    for grad in grads:
+        direction = np.sign(betas[0] * mean + (1 - betas[0]) * grad)
+        weight = (1 - lr * weight_decay) * weight - lr * direction
+        mean = betas[1] * mean + (1 - betas[1]) * grad
+    return weight
+
+
 def by_neuron(result, variance, beta2, eps=1e-8):
     """NorMuon's direction for a matrix `[neurons, inputs]`, and its new variance."""
     variance = beta2 * variance + (1 - beta2) * np.mean(result**2, axis=1, keepdims=True)

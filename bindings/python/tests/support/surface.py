@@ -1,16 +1,13 @@
-"""A package's public names and signatures, and whether they still serve users of a listing.
-
-`python -m support.surface PACKAGE` prints a listing. Those in version-1/ only ever gain lines.
-"""
+"""A package's public names and signatures, and whether they still serve each release's users."""
 
 import argparse
 import ast
-import importlib
+import dataclasses
 import inspect
-import sys
+import re
 from inspect import Parameter
 
-from support import TESTS
+from support import releases
 
 PROTOCOLS = ("__enter__", "__exit__")
 # The library makes these, so their constructors are not public.
@@ -18,6 +15,10 @@ RESULTS = (
     *("Bucket", "Connection", "MatrixInfo", "OptimizerInfo", "ParamInfo", "RankInfo"),
     *("Request", "Route", "Step", "StepStats", "AlgorithmInfo", "StateInfo"),
 )
+# A `torch.optim.Optimizer` has this attribute, whether or not ours make a property of it.
+INHERITED = ("param_groups",)
+# The keys of these JSON objects are data, such as the names of axes.
+BY_NAME = (".mesh", ".bandwidths", ".placements", ".strategies", ".versions")
 
 
 def _keyword_takers():
@@ -37,7 +38,8 @@ def _signature(function, takers=None):
         options = inspect.signature(takers[parameters.pop().name]).parameters.values()
         own = {parameter.name for parameter in parameters}
         parameters += [o for o in options if o.kind >= o.KEYWORD_ONLY and o.name not in own]
-    return str(inspect.Signature([p.replace(annotation=Parameter.empty) for p in parameters]))
+    text = str(inspect.Signature([p.replace(annotation=Parameter.empty) for p in parameters]))
+    return re.sub(r"<class '([\w.]+)'>|<(factory)>", r"\1\2", text)
 
 
 def _is_ours(kind):
@@ -54,13 +56,17 @@ def _class_lines(path, kind):
         yield path
     for base in kind.__mro__[1:]:
         builtin = base.__module__ == "builtins" and base not in (object, BaseException, Exception)
-        if builtin or (base.__module__.startswith(("meshmuon", "torch")) and _is_exported(base)):
+        promised = base.__module__.startswith(("meshmuon", "torch.optim")) and _is_exported(base)
+        if builtin or promised:
             yield f"{path} is a {base.__name__}"
     names = {name for base in ours for name in (*vars(base), *inspect.get_annotations(base))}
+    names -= {*INHERITED}
     for name in sorted(name for name in names if name[0] != "_" or name in PROTOCOLS):
         member = inspect.getattr_static(kind, name, None)
         if isinstance(member, classmethod):
             yield f"{path}.{name}{_signature(member.__func__, taker)}"
+        elif inspect.isclass(member):
+            yield from _class_lines(f"{path}.{name}", member)
         elif inspect.isfunction(member):
             yield f"{path}.{name}{_signature(member, taker)}"
         else:
@@ -99,6 +105,15 @@ def flags(parser, command="meshmuon"):
             yield from (f"{command} {flag} {value}".strip() for value in values)
 
 
+def json_keys(value, path):
+    """Every path of keys."""
+    if isinstance(value, list):
+        return {path + "[]"}.union(*(json_keys(item, path + "[]") for item in value))
+    if isinstance(value, dict) and not path.endswith(BY_NAME):
+        return {key for name, item in value.items() for key in json_keys(item, f"{path}.{name}")}
+    return {path}
+
+
 def _arguments(text):
     """Names by position, each name's default or None, those taken as keywords, and any stars."""
     found = ast.parse(f"def f({text}: ...").body[0].args
@@ -132,20 +147,39 @@ def broken(promised, lines):
 
     def is_kept(line):
         name, _, old = line.partition("(")
-        return line in lines or (old and name in signatures and _serves(signatures[name], old))
+        return name in signatures and _serves(signatures[name], old) if old else line in lines
 
     return [line for line in promised if not is_kept(line)]
 
 
-def promised(name):
-    return (TESTS / "version-1" / f"{name}.txt").read_text().splitlines()
+def _promised(name, lines):
+    """Each release, with its lines of the listing that has `lines` today."""
+    listings = releases.frozen(f"{name}.txt", "".join(f"{line}\n" for line in lines).encode())
+    return [(release, data.decode().splitlines()) for release, data in listings.items()]
+
+
+def breaks(name, lines):
+    """The lines of the listing `name`, in any release, that today's `lines` no longer keep."""
+    lines = list(lines)
+    promises = _promised(name, lines)
+    return [f"{release}: {line}" for release, old in promises for line in broken(old, lines)]
+
+
+def new_fields_without_defaults(package):
+    """What a release pickled lacks the later fields, and finds their values only in its class."""
+    kinds = {name: getattr(package, name) for name in package.__all__}
+    for release, lines in _promised(package.__name__, listing(package)):
+        known = {line.partition("(")[0] for line in lines}
+        for name, kind in kinds.items():
+            if dataclasses.is_dataclass(kind) and kind.__module__ == package.__name__:
+                for field in dataclasses.fields(kind) if name in known else ():
+                    if f"{name}.{field.name}" not in known and not hasattr(kind, field.name):
+                        yield f"{release}: {name}.{field.name}"
 
 
 def check(package):
-    assert broken(promised(package.__name__), listing(package)) == []
+    """For a package that only gathers its public names, and so shows no others."""
+    assert breaks(package.__name__, listing(package)) == []
+    assert list(new_fields_without_defaults(package)) == []
     exposed = {name for name, value in vars(package).items() if not inspect.ismodule(value)}
     assert {name for name in exposed if name[0] != "_"} <= set(package.__all__)
-
-
-if __name__ == "__main__":
-    print(*listing(importlib.import_module(sys.argv[1])), sep="\n")

@@ -6,7 +6,7 @@ import json
 
 import numpy as np
 import pytest
-from support import reference, require
+from support import reference, require, surface
 from support.audit import by_matrix
 
 torch, torchtitan = require("torch"), require("torchtitan")
@@ -19,12 +19,18 @@ from torchtitan.distributed.flex_shard import (  # noqa: E402
     Owned,
 )
 
+import meshmuon.torchtitan  # noqa: E402
 from meshmuon.torchtitan import MeshMuon, OptimizersContainer, replace_dist_muon  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error:Muon")
 
 IS_0_3 = torchtitan.__version__.startswith("0.3.")
 HYPERPARAMETERS = {"lr": 0.1, "weight_decay": 0.0, "adjust_lr_fn": "match_rms_adamw"}
+
+
+def test_the_names_and_signatures_of_every_release_hold():
+    name = "meshmuon.torchtitan@0.3" if IS_0_3 else "meshmuon.torchtitan"
+    assert surface.breaks(name, surface.listing(meshmuon.torchtitan)) == []
 
 
 def blocks(*heights, dim=0):
