@@ -9,7 +9,7 @@
 namespace meshmuon::xla {
 
 // The newest minor version of API 0 that these declarations were checked against.
-inline constexpr int kMinorVersion = 5;
+inline constexpr int kMinorVersion = 6;
 
 inline constexpr int kMetadataExtension = 1;
 inline constexpr int kInvalidArgument = 3;

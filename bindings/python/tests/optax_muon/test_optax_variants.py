@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from optax_model import Numbers, jax, optax, random_tree, train
+from optax_model import Numbers, assert_close, jax, optax, random_tree, train
 from support import reference
 
 from meshmuon.optax import muon, shard_dimension_numbers
@@ -47,7 +47,10 @@ def test_a_mesh_gives_the_bits_of_one_device(kind):
     numbers = shard_dimension_numbers(NUMBERS, random_tree(0, SHAPES), mesh, shardings=SPECS)
     with (jax.set_mesh if hasattr(jax, "set_mesh") else jax.sharding.use_mesh)(mesh):
         history, _ = train(normuon(numbers), 2, SHAPES, lambda x: jax.device_put(x, shardings))
-    jax.tree.map(np.testing.assert_array_equal, history, on_one_device())
+    if kind == jax.sharding.AxisType.Explicit and jax.__version_info__ < (0, 7):
+        assert_close(history, on_one_device(), 2**-22)  # docs/jax.md has this limit.
+    else:
+        jax.tree.map(np.testing.assert_array_equal, history, on_one_device())
     assert history[-1]["dense"].sharding.is_equivalent_to(shardings["dense"], 2)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -65,7 +65,9 @@ def unwrapped(names: Sequence[str]) -> list[str]:
 
 def rootless(names: list[str]) -> list[str]:
     """Without the modules that they all start with."""
-    root = os.path.commonprefix(names).rfind(".") + 1
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    shared = itertools.takewhile(lambda modules: len(set(modules)) == 1, levels)
+    root = sum(len(modules[0]) + 1 for modules in shared)
     return [name[root:] for name in names]
 
 
