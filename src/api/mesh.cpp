@@ -141,9 +141,10 @@ muon_status muon_mesh_shutdown(muon_mesh* mesh) {
 
 muon_status muon_mesh_abort(muon_mesh* mesh) {
   return barrier([&] {
-    Context& context = *checked(mesh).context;
-    if (context.channel) context.channel->abort();
-    context.ended.raise({MUON_ERROR_ABORTED, "the mesh was aborted"});
+    // A copy, since the thread that this wakes may destroy the mesh at once.
+    const std::shared_ptr<Context> context = checked(mesh).context;
+    if (context->channel) context->channel->abort();
+    context->ended.raise({MUON_ERROR_ABORTED, "the mesh was aborted"});
   });
 }
 

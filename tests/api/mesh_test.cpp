@@ -1,6 +1,7 @@
 // Meshes and their relatives.
 #include <atomic>
 #include <cstdlib>
+#include <thread>
 
 #include "tests/api/suite.hpp"
 
@@ -35,6 +36,28 @@ TEST(Mesh, RelativesNumberTheirRanksRowMajor) {
                      .ranks = {9, 4, 0, 1, 2, 3, 5, 6, 7, 8, 10, 11},
                      .select = {"y"}}),
             "y 0/2, *9 4");
+}
+
+TEST(Mesh, TheThreadThatAnAbortWakesMayDestroyItAtOnce) {
+  struct Host {
+    muon_mesh* mesh = nullptr;
+    std::string events;
+  } host;
+  auto callbacks = initial(muon_callbacks_init);
+  callbacks.user = &host;
+  callbacks.exchange = [](void*, const muon_exchange*) -> muon_status { return MUON_OK; };
+  callbacks.abort = [](void* user) {
+    Host& own = *static_cast<Host*>(user);
+    std::thread(muon_mesh_destroy, own.mesh).join();
+    own.events += "destroyed, ";
+  };
+  callbacks.release = [](void* user) { static_cast<Host*>(user)->events += "released"; };
+  auto desc = initial(muon_mesh_desc_init);
+  desc.transport = MUON_TRANSPORT_CALLBACK;
+  desc.callbacks = &callbacks;
+  check(muon_mesh_create(&desc, &host.mesh));
+  check(muon_mesh_abort(host.mesh));
+  EXPECT_EQ(host.events, "destroyed, released");
 }
 
 TEST(Mesh, ABadRelativeIsRefused) {
