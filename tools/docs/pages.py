@@ -37,8 +37,13 @@ class Stage:
     def _convert(self, page: Path) -> str:
         parts = FENCE.split(page.read_text())
         for index in range(0, len(parts), 2):
-            parts[index] = LINK.sub(lambda m: f"{m[1]}({self._follow(page, m[2])})", parts[index])
+            parts[index] = LINK.sub(lambda m: self._link(page, m[1], m[2]), parts[index])
         return "".join(parts)
+
+    def _link(self, page: Path, text: str, link: str) -> str:
+        # Doxygen shows the backticks in the text of a link to a heading.
+        shown = text.replace("`", "") if "#" in link else text
+        return f"{shown}({self._follow(page, link)})"
 
     def _follow(self, page: Path, link: str) -> str:
         if "://" in link or link.startswith("#"):
