@@ -339,7 +339,7 @@ class Optimizer(OptimizerHandle):
         _table: Any = None,
         **options: Any,
     ) -> tuple[Any, Any]:
-        """Copies of examples/python/step_overhead.py call this, and `Engine.gather`."""
+        """Users' copies of examples/python/step_overhead.py call this, with these keywords."""
         return describe_step(self._borrower, self._group_table, weights, grads, _table, **options)
 
     def _checkpoint(

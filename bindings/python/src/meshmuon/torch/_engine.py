@@ -88,7 +88,10 @@ class Engine:
         rules: Sequence[Group] = (),
         reread: Batch | None = None,
     ) -> Batch:
-        """Finds this step's tensors, unless `reread` will do, and makes any missing state."""
+        """Finds this step's tensors, unless `reread` will do, and makes any missing state.
+
+        Users' copies of examples/python/step_overhead.py give only the first two arguments.
+        """
         if not self._has_workspace:
             self._lend_workspace()
         rules = rules or self.optimizer.groups

@@ -66,9 +66,8 @@ def unwrapped(names: Sequence[str]) -> list[str]:
 def rootless(names: list[str]) -> list[str]:
     """Without the modules that they all start with."""
     levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    shared = itertools.takewhile(lambda modules: len(set(modules)) == 1, levels)
-    root = sum(len(modules[0]) + 1 for modules in shared)
-    return [name[root:] for name in names]
+    depth = len(list(itertools.takewhile(lambda modules: len(set(modules)) == 1, levels)))
+    return [name.split(".", depth)[-1] for name in names]
 
 
 def _by_name(names: list[str], saved: list[str], keys: Sequence[Any]) -> list[Any] | None:

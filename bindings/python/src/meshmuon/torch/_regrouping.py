@@ -108,8 +108,8 @@ def reassembled(saved: Mapping[str, Any], groups: Sequence[ParamGroup]) -> Mappi
     keys = [key for group in theirs for key in group["params"]]
     key_of = dict(zip(unwrapped(keys), keys, strict=True))
     whole: dict[tuple[str, ...], ParamGroup] = {}
-    for group in theirs:
-        names = tuple(unwrapped(group.get("param_names", ())))
+    named = [(tuple(unwrapped(group.get("param_names", ()))), group) for group in theirs]
+    for names, group in named:
         if names and all(name in key_of for name in names):
             whole.setdefault(names, {**group, "params": [key_of.pop(name) for name in names]})
     found = list(whole.values())
@@ -117,13 +117,11 @@ def reassembled(saved: Mapping[str, Any], groups: Sequence[ParamGroup]) -> Mappi
     left = set(key_of.values())
     bare = [index for index in bare if left.issuperset(theirs[index]["params"])]
     if left and (len(bare) != 1 or not found):
-        for group in theirs:
-            home = whole.get(tuple(unwrapped(group.get("param_names", ()))), group)
-            if set(home["params"]) != set(group["params"]):
-                raise ValueError(
-                    "the state dict was saved under another routing, and a group now has another's "
-                    "settings; call load_routing with the checkpoint before get_state_dict"
-                )
+        if any(set(whole[n]["params"]) != set(g["params"]) for n, g in named if n in whole):
+            raise ValueError(
+                "the state dict was saved under another routing, and a group now has another's "
+                "settings; call load_routing with the checkpoint before get_state_dict"
+            )
         return saved
     if left:
         lost, other = to_saved(groups[bare[0]]), found[0]
